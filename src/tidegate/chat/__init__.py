@@ -1,0 +1,1 @@
+"""Messages to tokens; tokens to reasoning, text and tool calls."""

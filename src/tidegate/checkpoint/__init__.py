@@ -1,0 +1,1 @@
+"""Files to a config, a tokenizer and named tensors with a format."""

@@ -1,0 +1,88 @@
+"""Where each weight lies on disk. Nothing here holds a weight's bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tidegate.checkpoint.config import ModelConfig
+from tidegate.errors import TidegateError
+from tidegate.kernels.formats import Format
+from tidegate.kernels.layout import FfnLayout
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    path: Path
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class StoredMatrix:
+    """[rows, columns]; a vector is one row. Its extents, end to end, are its bytes in `format`."""
+
+    format: Format
+    rows: int
+    columns: int
+    extents: tuple[Extent, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(self.rows, self.columns)
+
+    def read_into(self, target: Bytes) -> None:
+        """Fills the start of `target`. Threads may call this at once."""
+        for extent in self.extents:
+            with extent.path.open("rb") as file:
+                file.seek(extent.offset)
+                if file.readinto(target[: extent.nbytes].data) != extent.nbytes:
+                    raise TidegateError(f"{extent.path} shrank while it was being read; download it again")
+            target = target[extent.nbytes :]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFfn:
+    gate: StoredMatrix
+    up: StoredMatrix
+    down: StoredMatrix
+
+    @property
+    def layout(self) -> FfnLayout:
+        return FfnLayout(self.gate.columns, self.gate.rows, self.gate.format, self.up.format, self.down.format)
+
+    def read_into(self, target: Bytes) -> None:
+        layout = self.layout
+        self.gate.read_into(target)
+        self.up.read_into(target[layout.up_offset :])
+        self.down.read_into(target[layout.down_offset :])
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    attention_norm: StoredMatrix
+    q: StoredMatrix
+    k: StoredMatrix
+    v: StoredMatrix
+    gate: StoredMatrix | None  # a row for each head, or for each element of each head
+    q_norm: StoredMatrix | None
+    k_norm: StoredMatrix | None
+    output: StoredMatrix
+    ffn_norm: StoredMatrix
+    ffn: StoredFfn | None  # what every token passes through: a dense layer's network, or the shared expert
+    router: StoredMatrix | None
+    router_bias: StoredMatrix | None
+    experts: Sequence[StoredFfn]  # all of one layout; empty on a dense layer
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    config: ModelConfig
+    embedding: StoredMatrix
+    layers: tuple[StoredLayer, ...]
+    norm: StoredMatrix
+    head: StoredMatrix  # the same object as `embedding` when the two are tied

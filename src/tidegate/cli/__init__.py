@@ -1,0 +1,1 @@
+"""Commands, and other servers' flags translated to our settings."""

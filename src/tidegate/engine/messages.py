@@ -1,0 +1,94 @@
+"""What goes into the engine and what comes out: token ids and numbers, all picklable."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count generated tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one counts the prompt too
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Limits on which tokens may come next. `engine.guide` enforces them."""
+
+    grammar: str | None = None  # in llguidance's form; applies once reasoning is over
+    reasoning_end: int | None = None  # the token that ends reasoning, if the reply starts inside it
+    reasoning_budget: int | None = None  # after this many tokens, that one is forced
+
+
+@dataclass(frozen=True)
+class Request:
+    """The sender has checked that every id is in the vocabulary, and that prompt and reply fit the context."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives to report for each token, at most MAX_LOGPROBS
+    marks: tuple[int, ...] = ()  # prompt positions at which a later request is likely to branch off
+    steering: Steering | None = None
+
+
+MAX_LOGPROBS = 20
+
+
+class Finish(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """Sent after each chunk of a prompt. The last one precedes the first token."""
+
+    request: int
+    cached: int  # prompt tokens taken from the prefix cache
+    done: int  # prompt tokens so far, those included
+
+
+@dataclass(frozen=True)
+class Token:
+    """A stop token is sent too. Log-probabilities are the model's own, before any sampling option."""
+
+    request: int
+    id: int
+    finish: Finish | None = None
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Failed:
+    """This request cannot go on; the others can."""
+
+    request: int
+    reason: str
+
+
+Event = Prefilled | Token | Failed
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    preemptions: int
+    pages_in_use: int  # held by running requests; zero when the engine is idle
+    trunk_bytes: int
+    kv_bytes: int
+    expert_bytes: int
+    resident_experts: tuple[bytes, ...]  # for each sparse layer, a 0 or 1 for each expert
+    expert_hits: int  # these three count decode steps' look-ups since the start
+    expert_fetches: int
+    experts_on_cpu: int

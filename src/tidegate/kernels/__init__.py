@@ -1,0 +1,1 @@
+"""Arithmetic: plain PyTorch twins, Triton, CUDA and the CPU library."""

@@ -1,0 +1,62 @@
+"""How an expert and a page of keys and values are laid out in memory."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tidegate.kernels.formats import Format
+
+ALIGNMENT = 256
+PAGE_TOKENS = 64
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class FfnLayout:
+    """A feed-forward network as one run of bytes: gate and up, each [width, hidden], then down, [hidden, width]."""
+
+    hidden: int
+    width: int
+    gate: Format
+    up: Format
+    down: Format
+
+    @property
+    def up_offset(self) -> int:
+        return aligned(self.gate.nbytes(self.width, self.hidden))
+
+    @property
+    def down_offset(self) -> int:
+        return self.up_offset + aligned(self.up.nbytes(self.width, self.hidden))
+
+    @property
+    def nbytes(self) -> int:
+        return self.down_offset + aligned(self.down.nbytes(self.hidden, self.width))
+
+
+class KvType(Enum):
+    BF16 = "bf16"
+    FP8 = "fp8"
+    INT8 = "int8"
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    """One layer's part of a page: [2, heads, PAGE_TOKENS, head_dim], keys before values.
+
+    The 8-bit types are followed by an F32 scale for each vector, [2, heads, PAGE_TOKENS].
+    """
+
+    heads: int
+    head_dim: int
+    type: KvType
+
+    @property
+    def vectors(self) -> int:
+        return 2 * self.heads * PAGE_TOKENS
+
+    @property
+    def nbytes(self) -> int:
+        return self.vectors * (2 * self.head_dim if self.type is KvType.BF16 else self.head_dim + 4)

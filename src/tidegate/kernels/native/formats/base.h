@@ -1,0 +1,77 @@
+// What every weight format shares. These headers are compiled by NVRTC for the GPU and by the host's compiler for
+// the CPU, so they include no system header.
+//
+// A format is a struct with one function, `read(matrix, row, column)`, which returns the 16 weights that start at
+// `column`, a multiple of 16: as `Codes` if they are small integers under a scale, as `Floats` if not.
+#pragma once
+
+#ifdef __CUDACC__
+#define TG_INLINE __device__ __forceinline__
+#define TG_TABLE __device__ const
+#else
+#define TG_INLINE inline __attribute__((always_inline))
+#define TG_TABLE inline constexpr
+#endif
+
+namespace tg {
+
+using u8 = unsigned char;
+using i8 = signed char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct Matrix {
+  const u8* data;  // aligned to 16 bytes
+  int rows, columns;
+};
+
+// Weight i is scale * (signed byte i of words) + offset.
+struct Codes {
+  u32 words[4];
+  float scale, offset;
+};
+
+struct Floats {
+  float values[16];
+};
+
+template <class T>
+struct alignas(sizeof(T) * 4) Four {
+  T at[4];
+};
+
+// `address` is aligned for T.
+template <class T>
+TG_INLINE T load(const u8* address) {
+#ifdef __CUDACC__
+  return *reinterpret_cast<const T*>(address);
+#else
+  T value;
+  __builtin_memcpy(&value, address, sizeof(T));
+  return value;
+#endif
+}
+
+TG_INLINE float float_from_bits(u32 bits) {
+#ifdef __CUDACC__
+  return __uint_as_float(bits);
+#else
+  return load<float>(reinterpret_cast<const u8*>(&bits));
+#endif
+}
+
+TG_INLINE float float_from_bf16(u16 bits) { return float_from_bits(u32(bits) << 16); }
+
+TG_INLINE float float_from_f16(u16 bits) {
+#ifdef __CUDACC__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
+  return load<_Float16>(reinterpret_cast<const u8*>(&bits));
+#endif
+}
+
+}  // namespace tg

@@ -1,0 +1,1 @@
+"""HTTP: each protocol to and from one request type and one event stream."""
