@@ -1,0 +1,109 @@
+"""Gives every tensor its place in the model, and refuses a checkpoint with one too few or too many."""
+
+from dataclasses import dataclass
+
+from tidegate.checkpoint.blueprint import Blueprint, Family
+from tidegate.checkpoint.names import FusedExperts, Names, SeparateExperts, StackedExperts
+from tidegate.checkpoint.stored import StoredFfn, StoredLayer, StoredMatrix, StoredModel
+from tidegate.checkpoint.tensors import TensorTable
+from tidegate.errors import TidegateError
+
+
+def assemble(blueprint: Blueprint, tensors: TensorTable, names: Names) -> StoredModel:
+    config = blueprint.config
+    embedding = tensors.matrix(names.embedding, config.vocab, config.hidden)
+    layers = tuple(_LayerReader(blueprint, tensors, names, index).layer() for index in range(len(config.layers)))
+    norm = tensors.vector(f"{names.norm}.weight", config.hidden)
+    if blueprint.is_tied:
+        head = embedding
+        tensors.ignore(f"{names.head}.weight")  # some tools save a copy
+    else:
+        head = tensors.matrix(names.head, config.vocab, config.hidden)
+    tensors.refuse_leftovers()
+    return StoredModel(config, embedding, layers, norm, head)
+
+
+@dataclass(frozen=True)
+class _LayerReader:
+    blueprint: Blueprint
+    tensors: TensorTable
+    names: Names
+    index: int
+
+    def layer(self) -> StoredLayer:
+        config, names = self.blueprint.config, self.names
+        is_laguna = self.blueprint.family is Family.LAGUNA
+        is_sparse = self.index not in self.blueprint.dense_layers
+        hidden, heads = config.hidden, config.layers[self.index].heads
+        for name in names.kv_scales:  # our 8-bit caches scale each vector by itself
+            self.tensors.ignore(self.within(name))
+        return StoredLayer(
+            attention_norm=self.norm(names.attention_norm, hidden),
+            q=self.matrix(names.q, heads * config.head_dim, hidden),
+            k=self.matrix(names.k, config.kv_heads * config.head_dim, hidden),
+            v=self.matrix(names.v, config.kv_heads * config.head_dim, hidden),
+            gate=self.attention_gate(heads) if is_laguna else None,
+            q_norm=self.norm(names.q_norm, config.head_dim) if is_laguna else None,
+            k_norm=self.norm(names.k_norm, config.head_dim) if is_laguna else None,
+            output=self.matrix(names.output, hidden, heads * config.head_dim),
+            ffn_norm=self.norm(names.ffn_norm, hidden),
+            ffn=self.shared_expert() if is_sparse else self.ffn(names.dense, self.blueprint.dense_width),
+            router=self.tensors.floats(self.within(names.router), config.experts, hidden) if is_sparse else None,
+            router_bias=self.router_bias() if is_sparse and is_laguna else None,
+            experts=self.experts() if is_sparse else (),
+        )
+
+    def attention_gate(self, heads: int) -> StoredMatrix:
+        """Only its height tells a gate for each head from a gate for each element."""
+        config, stem = self.blueprint.config, self.within(self.names.gate)
+        shape = self.tensors.shape(f"{stem}.weight") or self.tensors.shape(f"{stem}.weight_packed")
+        elements = heads * config.head_dim
+        return self.tensors.matrix(stem, elements if shape and shape[0] == elements else heads, config.hidden)
+
+    def router_bias(self) -> StoredMatrix:
+        return self.tensors.vector(self.within(self.names.router_bias), self.blueprint.config.experts)
+
+    def shared_expert(self) -> StoredFfn | None:
+        width = self.blueprint.shared_width
+        return None if width is None else self.ffn(self.names.shared, width)
+
+    def experts(self) -> tuple[StoredFfn, ...]:
+        count, hidden, width = self.blueprint.config.experts, self.blueprint.config.hidden, self.blueprint.expert_width
+        match self.names.experts:
+            case SeparateExperts(stem):
+                experts = tuple(self.ffn(stem.format(expert=expert, part="{part}"), width) for expert in range(count))
+                self.refuse_mixed(experts)
+                return experts
+            case StackedExperts(stem):
+                gates = self.tensors.stack(self.within(stem.format(part="gate")), count, width, hidden)
+                ups = self.tensors.stack(self.within(stem.format(part="up")), count, width, hidden)
+                downs = self.tensors.stack(self.within(stem.format(part="down")), count, hidden, width)
+            case FusedExperts(gate_up, down):
+                halves = self.tensors.stack(self.within(gate_up), count, width, hidden, parts=2)
+                gates, ups = halves[0::2], halves[1::2]
+                downs = self.tensors.stack(self.within(down), count, hidden, width)
+        return tuple(map(StoredFfn, gates, ups, downs))
+
+    def refuse_mixed(self, experts: tuple[StoredFfn, ...]) -> None:
+        if len({expert.layout for expert in experts}) > 1:
+            raise TidegateError(
+                f"{self.tensors.path}: the experts of layer {self.index} differ in format; "
+                "use a checkpoint that quantises all of a layer's experts alike"
+            )
+
+    def ffn(self, stem: str, width: int) -> StoredFfn:
+        hidden = self.blueprint.config.hidden
+        return StoredFfn(
+            gate=self.matrix(stem.format(part="gate"), width, hidden),
+            up=self.matrix(stem.format(part="up"), width, hidden),
+            down=self.matrix(stem.format(part="down"), hidden, width),
+        )
+
+    def matrix(self, stem: str, rows: int, columns: int) -> StoredMatrix:
+        return self.tensors.matrix(self.within(stem), rows, columns)
+
+    def norm(self, stem: str, length: int) -> StoredMatrix:
+        return self.tensors.vector(self.within(f"{stem}.weight"), length)
+
+    def within(self, name: str) -> str:
+        return self.names.layer.format(index=self.index) + name

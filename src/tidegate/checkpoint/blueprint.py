@@ -1,0 +1,47 @@
+"""What a checkpoint's configuration says that its tensors must be."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from tidegate.checkpoint.config import ModelConfig
+from tidegate.errors import TidegateError
+
+
+class Family(Enum):
+    """The values are both `model_type` in config.json and `general.architecture` in GGUF."""
+
+    LAGUNA = "laguna"
+    GRANITE = "granitemoe"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    family: Family
+    config: ModelConfig
+    expert_width: int
+    is_tied: bool  # the embedding is also the head
+    shared_width: int | None = None
+    dense_width: int = 0
+    dense_layers: frozenset[int] = frozenset()
+
+
+def yarn_attention_factor(factor: float) -> float:
+    """The default, from the YaRN paper (arXiv 2309.00071)."""
+    return 1 + 0.1 * math.log(factor) if factor > 1 else 1.0
+
+
+def refuse_contradictions(config: ModelConfig, path: Path) -> None:
+    """Covers what no tensor's shape would reveal."""
+
+    def refuse(cause: str) -> TidegateError:
+        return TidegateError(f"{path}: {cause}; correct the file or download it again")
+
+    if config.top_k > config.experts:
+        raise refuse(f"a token cannot use {config.top_k} of {config.experts} experts")
+    for layer in config.layers:
+        if layer.heads < 1 or layer.heads % config.kv_heads:
+            raise refuse(f"{layer.heads} query heads cannot share {config.kv_heads} key heads evenly")
+        if layer.rope.dims % 2 or not 0 < layer.rope.dims <= config.head_dim:
+            raise refuse(f"{layer.rope.dims} of a head's {config.head_dim} dimensions cannot rotate in pairs")

@@ -1,0 +1,89 @@
+"""From the name that a user gave to a checkpoint on this machine, by way of Hugging Face if need be."""
+
+import glob
+import re
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, HTTPError, RepositoryNotFoundError
+
+from tidegate.checkpoint.gguf_file import PART_SUFFIX
+from tidegate.checkpoint.safetensors_file import INDEX
+from tidegate.errors import TidegateError
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w./-]+))?")
+SHARD = re.compile(r"model[^/]*\.safetensors")
+SIDE_FILES = (
+    INDEX,
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+
+
+def locate(name: str) -> Path:
+    """`name` is a path, `owner/repo`, or `owner/repo:Q4_K_M` for one GGUF among several."""
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return path.absolute()
+    match = HUB_NAME.fullmatch(name)
+    if match is None or match["repo"].endswith(".gguf"):
+        raise TidegateError(f"{name!r} does not exist; name a GGUF file, a safetensors folder or owner/repo[:Q4_K_M]")
+    try:
+        return _fetch(match["repo"], match["tag"])
+    except GatedRepoError as error:
+        raise TidegateError(f"{name} is gated; accept its terms on Hugging Face, then run `hf auth login`") from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise TidegateError(
+            f"{name} is neither a path nor a model on Hugging Face; check the name, or `hf auth login` if it is private"
+        ) from error
+    except (HTTPError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise TidegateError(
+            f"cannot download {name} ({cause}); check the name, the connection and the free disk space"
+        ) from error
+
+
+def _fetch(repo: str, tag: str | None) -> Path:
+    try:
+        files = list_repo_files(repo)
+    except (HTTPError, OSError):
+        folder = _cached_snapshot(repo)
+        if folder is None:
+            raise
+        wanted = _choose_files(repo, tag, [path.relative_to(folder).as_posix() for path in folder.rglob("*")])
+    else:
+        wanted = _choose_files(repo, tag, files)
+        folder = Path(snapshot_download(repo, allow_patterns=[glob.escape(file) for file in wanted]))
+    return folder / wanted[0] if wanted[0].endswith(".gguf") else folder
+
+
+def _cached_snapshot(repo: str) -> Path | None:
+    try:
+        # Asks for no file in particular: which ones we need depends on which are there.
+        return Path(snapshot_download(repo, local_files_only=True, ignore_patterns="*"))
+    except FileNotFoundError:
+        return None
+
+
+def _choose_files(repo: str, tag: str | None, files: list[str]) -> list[str]:
+    shards = [file for file in files if SHARD.fullmatch(file)]
+    if shards and tag is None:
+        return shards + [file for file in SIDE_FILES if file in files]
+    ggufs: dict[str, list[str]] = defaultdict(list)
+    for file in sorted(files):
+        if file.endswith(".gguf"):
+            ggufs[PART_SUFFIX.sub("", file).removesuffix(".gguf")].append(file)
+    if not ggufs:
+        fix = f"name it without :{tag}" if shards else "name a repository that has GGUF or safetensors weights"
+        raise TidegateError(f"found no GGUF file in {repo}; {fix}")
+    stems = [stem for stem in ggufs if tag is None or re.search(rf"(^|[-_./]){re.escape(tag)}$", stem, re.IGNORECASE)]
+    if len(stems) != 1:
+        cause = f"{len(stems)} GGUF models" + (f" that end in {tag}" if tag else "")
+        choices = ", ".join(PurePosixPath(stem).name for stem in stems or ggufs)
+        raise TidegateError(f"found {cause} in {repo}; after a colon, give one of these names or its end: {choices}")
+    return ggufs[stems[0]]

@@ -1,0 +1,65 @@
+"""Opens a checkpoint: a GGUF file, any part of a split one, or a folder of safetensors. No weight is read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tidegate.checkpoint import names
+from tidegate.checkpoint.assemble import assemble
+from tidegate.checkpoint.blueprint import Family, refuse_contradictions
+from tidegate.checkpoint.fields import Fields, read_json
+from tidegate.checkpoint.gguf_config import gguf_blueprint
+from tidegate.checkpoint.gguf_file import read_gguf
+from tidegate.checkpoint.json_config import json_blueprint
+from tidegate.checkpoint.safetensors_file import read_safetensors
+from tidegate.checkpoint.stored import StoredModel
+from tidegate.checkpoint.text import TextAssets, folder_text, gguf_text
+from tidegate.errors import TidegateError
+
+__all__ = ["TextAssets", "read_model", "read_text"]
+
+
+def read_model(path: Path) -> StoredModel:
+    with _explaining_os_errors(path):
+        return _folder_model(path) if path.is_dir() else _gguf_model(path)
+
+
+def read_text(path: Path) -> TextAssets:
+    with _explaining_os_errors(path):
+        if path.is_dir():
+            return folder_text(path, _read_config(path))
+        metadata, _ = read_gguf(path)
+        return gguf_text(metadata)
+
+
+def _gguf_model(path: Path) -> StoredModel:
+    metadata, tensors = read_gguf(path)
+    blueprint = gguf_blueprint(metadata, has_head=f"{names.GGUF.head}.weight" in tensors)
+    refuse_contradictions(blueprint.config, metadata.path)
+    return assemble(blueprint, tensors, names.GGUF)
+
+
+def _folder_model(folder: Path) -> StoredModel:
+    config = _read_config(folder)
+    blueprint = json_blueprint(config)
+    refuse_contradictions(blueprint.config, config.path)
+    naming = names.LAGUNA_SAFETENSORS if blueprint.family is Family.LAGUNA else names.GRANITE_SAFETENSORS
+    return assemble(blueprint, read_safetensors(folder), naming)
+
+
+def _read_config(folder: Path) -> Fields:
+    if not (folder / "config.json").exists():
+        gguf = min(folder.glob("*.gguf"), default=None)
+        fix = f"name a GGUF file itself, such as {gguf}" if gguf else "name a GGUF file or a folder of safetensors"
+        raise TidegateError(f"{folder} has no config.json; {fix}")
+    return read_json(folder / "config.json")
+
+
+@contextmanager
+def _explaining_os_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TidegateError(
+            f"cannot read {error.filename or path} ({error.strerror}); check that it is there and readable"
+        ) from error
