@@ -69,9 +69,35 @@ TG_INLINE float float_from_f16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+#elif defined(__F16C__)
+  typedef short Halves __attribute__((vector_size(16)));
+  return __builtin_ia32_vcvtph2ps(Halves{short(bits)})[0];
+#elif defined(__aarch64__)
+  return load<__fp16>(reinterpret_cast<const u8*>(&bits));
 #else
-  return load<_Float16>(reinterpret_cast<const u8*>(&bits));
+  const u32 magnitude = u32(bits & 0x7fff) << 13;
+  const float value = (bits & 0x7c00) == 0x7c00 ? float_from_bits(magnitude | 0x7f800000)
+                                                : float_from_bits(magnitude) * 0x1p112f;
+  return bits & 0x8000 ? -value : value;
 #endif
 }
+
+TG_INLINE float load_f16(const u8* address) { return float_from_f16(load<u16>(address)); }
+
+// The place of a weight in row-major order.
+TG_INLINE u64 index_of(Matrix m, int row, int column) { return u64(u32(row)) * u32(m.columns) + u32(column); }
+
+// What a format derives from when it stores each run of WEIGHTS weights as a block of BYTES bytes.
+template <u32 WEIGHTS, u32 BYTES>
+struct Blocks {
+  static constexpr u32 BLOCK_WEIGHTS = WEIGHTS, BLOCK_BYTES = BYTES;
+
+  static TG_INLINE const u8* block_at(Matrix m, int row, int column) {
+    return m.data + (u64(u32(row)) * (u32(m.columns) / WEIGHTS) + u32(column) / WEIGHTS) * BYTES;
+  }
+
+  // Which of its block's groups of 16 starts at `column`.
+  static TG_INLINE u32 group_at(int column) { return u32(column) % WEIGHTS / 16; }
+};
 
 }  // namespace tg

@@ -1,0 +1,89 @@
+// Loads and bit tricks that handle four codes at a time, one in each byte of a word.
+#pragma once
+
+#include "base.h"
+
+#ifdef __CUDACC__
+#define TG_UNROLL _Pragma("unroll")
+#else
+#define TG_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace tg {
+
+constexpr u32 EACH_BYTE = 0x01010101;
+
+// The field of WIDTH bits that starts at bit `shift` of each byte.
+template <int WIDTH, class Word>
+TG_INLINE Word fields(Word word, u32 shift) {
+  return word >> shift & ((1u << WIDTH) - 1) * EACH_BYTE;
+}
+
+// Byte i of the result is the byte of (high, low) that nibble i of `selectors`, from 0 to 7, names.
+TG_INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+#ifdef __CUDACC__
+  return __byte_perm(low, high, selectors);
+#else
+  const u64 bytes = u64(high) << 32 | low;
+  u32 picked = 0;
+  TG_UNROLL
+  for (int i = 0; i < 4; ++i) picked |= u32(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+#endif
+}
+
+// Byte i of the result is the entry of a table of 16 bytes that nibble i of `nibbles` names.
+TG_INLINE u32 look_up(Four<u32> table, u32 nibbles) {
+  const u32 within_half = nibbles & 0x7777;
+  return pick_bytes(pick_bytes(table.at[0], table.at[1], within_half),
+                    pick_bytes(table.at[2], table.at[3], within_half), 0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+// Negates byte i of `magnitudes` if bit i of `signs` is set. No byte may be zero, or it would carry into the next.
+TG_INLINE u32 with_signs(u32 magnitudes, u32 signs) {
+  const u32 negative = (signs & 15) * 0x00204081 & EACH_BYTE;
+  return (magnitudes ^ negative * 0xff) + negative;
+}
+
+// Adds the eighth bit that makes the number of ones even.
+TG_INLINE u32 with_parity(u32 seven_bits) {
+#ifdef __CUDACC__
+  return seven_bits | (__popc(seven_bits) & 1) << 7;
+#else
+  return seven_bits | __builtin_parity(seven_bits) << 7;
+#endif
+}
+
+// Blocks of 34 or 210 bytes leave their fields aligned to 2 bytes only, and a GPU faults on a misaligned load.
+TG_INLINE u32 load_word_align2(const u8* address) { return load<u16>(address) | u32(load<u16>(address + 2)) << 16; }
+
+// Five loads instead of eight: the aligned words around the 16 bytes, shifted into place.
+TG_INLINE Four<u32> load_four_align2(const u8* address) {
+  const u32 excess = u32(reinterpret_cast<u64>(address)) & 2;
+  const u8* aligned = address - excess;
+  const u32 around[5] = {load<u32>(aligned), load<u32>(aligned + 4), load<u32>(aligned + 8), load<u32>(aligned + 12),
+                         load<u16>(address + 14)};
+  Four<u32> words;
+  TG_UNROLL
+  for (int i = 0; i < 4; ++i) words.at[i] = u32((u64(around[i + 1]) << 32 | around[i]) >> 8 * excess);
+  return words;
+}
+
+TG_INLINE Four<u32> load_four_align8(const u8* address) {
+  const u64 low = load<u64>(address), high = load<u64>(address + 8);
+  return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+}
+
+TG_INLINE Four<u32> load_four_align4(const u8* address) {
+  return {{load<u32>(address), load<u32>(address + 4), load<u32>(address + 8), load<u32>(address + 12)}};
+}
+
+// Shifted into an fp16's fields, an E4M3 reads as exactly 1/256 of itself, subnormals too. This needs no FP8
+// instruction, which sm_86 lacks. Takes a byte in each half of a word; E4M3's NaN comes out as 480.
+constexpr float E4M3_OVER_F16 = 256.0f;
+template <class Word>
+TG_INLINE Word f16_pair_from_e4m3(Word bytes) {
+  return (bytes & 0x007f007f) << 7 | (bytes & 0x00800080) << 8;
+}
+
+}  // namespace tg

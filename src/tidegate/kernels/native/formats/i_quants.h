@@ -1,0 +1,140 @@
+// GGUF's IQ types. At 2 and 3 bits an index names 8 or 4 magnitudes in a grid and the signs are stored apart; at
+// 4 bits a nibble names one of 16 unevenly spaced values. Every block starts with an F16 scale.
+#pragma once
+
+#include "bits.h"
+#include "tables.h"
+
+namespace tg {
+
+// Bit i of the low byte of `first_signs` is the sign of weight i, and of `second_signs` of weight 8 + i.
+TG_INLINE Codes signed_points(Four<u32> magnitudes, u32 first_signs, u32 second_signs, float scale) {
+  return {{with_signs(magnitudes.at[0], first_signs), with_signs(magnitudes.at[1], first_signs >> 4),
+           with_signs(magnitudes.at[2], second_signs), with_signs(magnitudes.at[3], second_signs >> 4)},
+          scale,
+          0.0f};
+}
+
+TG_INLINE Four<u32> two_points(u64 first, u64 second) {
+  return {{u32(first), u32(first >> 32), u32(second), u32(second >> 32)}};
+}
+
+// Scales within a block are the odd numbers from 1 to 31.
+TG_INLINE float odd_scale(u32 nibble) { return float(2 * (nibble & 15) + 1); }
+
+// For each 32 weights: 4 indices | a word of four 7-bit sign sets and a scale nibble.
+struct IQ2_XXS : Blocks<256, 66> {
+  static constexpr int ID = 16;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    const u32 group = group_at(column);
+    const u8* run = block + 2 + 8 * (group / 2);
+    const u32 indices = load<u16>(run + 2 * (group % 2)), extras = load_word_align2(run + 4);
+    const u32 signs = extras >> 14 * (group % 2);
+    return signed_points(two_points(IQ2_XXS_GRID[indices & 0xff], IQ2_XXS_GRID[indices >> 8]),
+                         with_parity(signs & 127), with_parity(signs >> 7 & 127),
+                         load_f16(block) * 0.125f * odd_scale(extras >> 28));
+  }
+};
+
+// For each 8 weights a 9-bit index under 7 signs | a scale nibble for each group.
+struct IQ2_XS : Blocks<256, 74> {
+  static constexpr int ID = 17;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    const u32 group = group_at(column);
+    const u32 first = load<u16>(block + 2 + 4 * group), second = load<u16>(block + 4 + 4 * group);
+    return signed_points(two_points(IQ2_XS_GRID[first & 511], IQ2_XS_GRID[second & 511]), with_parity(first >> 9),
+                         with_parity(second >> 9),
+                         load_f16(block) * 0.125f * odd_scale(block[66 + group / 2] >> 4 * (group % 2)));
+  }
+};
+
+// 32 index bytes | 32 sign bytes | 8 bytes: two more bits of each index | a scale nibble for each group.
+struct IQ2_S : Blocks<256, 82> {
+  static constexpr int ID = 22;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    const u32 group = group_at(column);
+    const u32 low = load<u16>(block + 2 + 2 * group), signs = load<u16>(block + 34 + 2 * group);
+    const u32 high = block[66 + group / 2] >> 4 * (group % 2);
+    return signed_points(two_points(IQ2_S_GRID[(low & 0xff) | (high & 3) << 8], IQ2_S_GRID[low >> 8 | (high & 12) << 6]),
+                         signs, signs >> 8,
+                         load_f16(block) * 0.125f * odd_scale(block[74 + group / 2] >> 4 * (group % 2)));
+  }
+};
+
+// 64 index bytes | for each 32 weights a word of four 7-bit sign sets and a scale nibble.
+struct IQ3_XXS : Blocks<256, 98> {
+  static constexpr int ID = 18;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    const u32 group = group_at(column);
+    const u32 indices = load_word_align2(block + 2 + 4 * group), extras = load_word_align2(block + 66 + 4 * (group / 2));
+    const u32 signs = extras >> 14 * (group % 2);
+    Four<u32> magnitudes;
+    TG_UNROLL
+    for (int i = 0; i < 4; ++i) magnitudes.at[i] = IQ3_XXS_GRID[indices >> 8 * i & 0xff];
+    return signed_points(magnitudes, with_parity(signs & 127), with_parity(signs >> 7 & 127),
+                         load_f16(block) * 0.25f * odd_scale(extras >> 28));
+  }
+};
+
+// 64 index bytes | 8 bytes: the ninth bit of each index | 32 sign bytes | a scale nibble for each 32 weights.
+struct IQ3_S : Blocks<256, 110> {
+  static constexpr int ID = 21;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    const u32 group = group_at(column);
+    const u32 low = load_word_align2(block + 2 + 4 * group), high = block[66 + group / 2] >> 4 * (group % 2);
+    const u32 signs = load<u16>(block + 74 + 2 * group);
+    Four<u32> magnitudes;
+    TG_UNROLL
+    for (int i = 0; i < 4; ++i) magnitudes.at[i] = IQ3_S_GRID[(low >> 8 * i & 0xff) | (high << (8 - i) & 256)];
+    return signed_points(magnitudes, signs, signs >> 8,
+                         load_f16(block) * odd_scale(block[106 + group / 4] >> 2 * (group & 2)));
+  }
+};
+
+// The values named by the low (`half` 0) or the high nibbles of 16 bytes.
+TG_INLINE Codes uneven_values(Four<u32> packed, u32 half, float scale) {
+  Codes codes;
+  TG_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const u32 apart = fields<4>(packed.at[i], 4 * half);
+    codes.words[i] = look_up(iq4_values(), pick_bytes(apart | apart >> 4, 0, 0x4420));
+  }
+  codes.scale = scale;
+  codes.offset = 0.0f;
+  return codes;
+}
+
+// 16 bytes, placed as in Q4_0.
+struct IQ4_NL : Blocks<32, 18> {
+  static constexpr int ID = 20;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    return uneven_values(load_four_align2(block + 2), group_at(column), load_f16(block));
+  }
+};
+
+// A 6-bit scale for each 32 weights: 2 bytes of top bits, 4 of nibbles | 16 bytes for each 32, as in IQ4_NL.
+struct IQ4_XS : Blocks<256, 136> {
+  static constexpr int ID = 23;
+
+  static TG_INLINE Codes read(Matrix m, int row, int column) {
+    const u8* block = block_at(m, row, column);
+    const u32 group = group_at(column), run = group / 2;
+    const u64 header = load<u64>(block);
+    const int scale = int((u32(header >> 32) >> 4 * run & 15) | (u32(header) >> (16 + 2 * run) & 3) << 4) - 32;
+    return uneven_values(load_four_align8(block + 8 + 16 * run), group % 2, float_from_f16(u16(header)) * float(scale));
+  }
+};
+
+}  // namespace tg

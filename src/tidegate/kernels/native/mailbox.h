@@ -1,0 +1,22 @@
+// How a running CUDA graph hands missed experts to the CPU. The mailbox lies in host memory that the GPU has mapped.
+//
+// The GPU fills in a job and then advances `posted`. The CPU computes it and then sets `answered` to `posted`.
+// Each flag has its own cache line, because each side polls the one that the other writes.
+#pragma once
+
+#include "formats/base.h"
+
+namespace tg {
+
+constexpr int MAILBOX_PAIRS = 512;
+
+struct Mailbox {
+  alignas(128) volatile u32 posted;
+  alignas(128) volatile u32 answered;
+  alignas(128) int layout;  // an index into the layouts being served
+  int pairs;
+  u64 addresses[MAILBOX_PAIRS];  // each pair's expert, in host memory
+  int tokens[MAILBOX_PAIRS];     // and its row of the input
+};
+
+}  // namespace tg
