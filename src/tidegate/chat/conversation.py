@@ -1,0 +1,64 @@
+"""A conversation, whichever protocol it came by."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # JSON, unless a client has replayed a broken call
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # the call that a tool's message answers
+    attachments: tuple[str, ...] = ()  # the kinds of the parts that are not text; `content` has a note for each
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    namespace: str | None = None
+    is_custom: bool = False  # takes free text, which the model gives as the one argument `input`
+
+    @property
+    def full_name(self) -> str:
+        return qualified(self.namespace, self.name)
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    """The model knows only flat names."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the tools that may be called; None is all of them
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    answer_schema: dict[str, Any] | None = None
+    thinking: bool | None = None
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    ending: Literal["new turn", "continue", "nothing"] = "new turn"  # what follows the last message

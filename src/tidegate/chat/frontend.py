@@ -1,0 +1,201 @@
+"""From a conversation or a raw prompt to the engine's request, and the `Reply` that will read its tokens."""
+
+import itertools
+import logging
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+from tidegate.chat.conversation import Conversation, Message
+from tidegate.chat.grammar import answer_grammar
+from tidegate.chat.history import repair, template_message, template_tool
+from tidegate.chat.json_text import map_strings
+from tidegate.chat.markup import CALL, KEY, THINK, THINK_END, TURN
+from tidegate.chat.options import Options
+from tidegate.chat.parser import ReplyParser
+from tidegate.chat.recall import Recall
+from tidegate.chat.reply import Reply
+from tidegate.chat.template import ChatTemplate
+from tidegate.chat.vocabulary import Vocabulary
+from tidegate.checkpoint.open import TextAssets
+from tidegate.engine.messages import Request, Steering
+from tidegate.errors import TidegateError
+
+BANNED = -1e4  # a logit bias that no model overcomes
+# Under a token limit, reasoning is closed in time to leave a quarter of it for the answer, within these bounds.
+LEAST_ANSWER_ROOM, MOST_ANSWER_ROOM = 256, 4096
+CHARACTERS_PER_TOKEN = 8  # about twice what real text averages
+
+
+class PromptTooLong(TidegateError):
+    def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens. However, your messages resulted in "
+            f"{'about ' * is_estimate}{tokens} tokens, which leaves no room for a reply. Shorten them."
+        )
+        self.tokens, self.context = tokens, context
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The server's choices, which rank below a request's and above the checkpoint's."""
+
+    options: Options = field(default_factory=Options)
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    template: str | None = None
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("tidegate").warning(message)
+
+
+class Frontend:
+    """Safe to use from several threads. A long prompt takes a while, so keep it off an event loop."""
+
+    def __init__(self, assets: TextAssets, defaults: Defaults, context: int, vocab: int) -> None:
+        self.context = context
+        self.vocabulary = Vocabulary(assets, vocab)
+        self._assets = assets
+        self._defaults = defaults
+        source = defaults.template or assets.template or ""
+        self._template = ChatTemplate(source) if source else None
+        self._thinks = THINK_END in source
+        self._calls_tools = KEY in source
+        self._recall = Recall()
+        self._ids = itertools.count()
+
+    def complete(self, prompt: str | list[int], options: Options) -> Reply:
+        """Token ids are taken as they are; text gets the model's BOS."""
+        if isinstance(prompt, str):
+            self._refuse_far_too_long(prompt)
+            prompt = self.vocabulary.encode(prompt, add_bos=True)
+        self.vocabulary.check(prompt, "the prompt")
+        options = options.over(self._defaults.options)
+        return Reply(self._request(prompt, options), self.vocabulary, options.stop)
+
+    def chat(self, conversation: Conversation, options: Options) -> Reply:
+        options = options.over(self._defaults.options)
+        rendered, trail = self._render(conversation)
+        self._refuse_far_too_long(rendered)
+        prompt, marks = self.vocabulary.encode_chat(rendered)
+        request = replace(self._request(prompt, options), marks=tuple(marks))
+
+        # The prompt alone says whether the reply starts inside reasoning; no flag is consulted a second time.
+        in_reasoning = self._thinks and rendered.rfind(THINK_END) < max(rendered.rfind(THINK), rendered.rfind(TURN))
+        request = replace(request, steering=self._steering(conversation, options, request.max_tokens, in_reasoning))
+        tools = {tool.full_name: tool.parameters or {} for tool in conversation.tools}
+        if conversation.tool_choice.mode == "none":
+            if tools and CALL in self.vocabulary.added:
+                request.sampling.logit_bias[self.vocabulary.added[CALL]] = BANNED
+            tools = {}
+        return Reply(
+            request,
+            self.vocabulary,
+            options.stop,
+            ReplyParser(tools, in_reasoning),
+            stop_loops=options.stop_loops is not False and not options.ignore_eos,
+            one_call=not conversation.tool_choice.parallel,
+            on_end=partial(self._recall.keep, trail),
+        )
+
+    def render(self, conversation: Conversation) -> str:
+        return self.vocabulary.unquote(self._render(conversation)[0])
+
+    def tokenize(self, conversation: Conversation) -> list[int]:
+        return self.vocabulary.encode_chat(self._render(conversation)[0])[0]
+
+    def _render(self, conversation: Conversation) -> tuple[str, bytes]:
+        """The prompt, with the client's text quoted, and the conversation's fingerprint."""
+        if self._template is None:
+            raise TidegateError("This checkpoint has no chat template; use completions, or give --chat-template.")
+        self._check(conversation)
+        messages, trail = self._recall.restore(repair(conversation.messages))
+        unfinished = messages.pop() if conversation.ending == "continue" else None
+        quoted = partial(map_strings, change=self.vocabulary.quote)
+        thinking = {} if conversation.thinking is None else {"enable_thinking": conversation.thinking}
+        variables = {
+            **self._assets.template_defaults,
+            **self._defaults.template_arguments,
+            **thinking,
+            **quoted(conversation.template_arguments),
+            "bos_token": self._assets.bos or "",
+            "eos_token": self._assets.eos or "",
+            "messages": [quoted(template_message(message)) for message in messages],
+            "tools": [quoted(template_tool(tool)) for tool in conversation.tools] or None,
+            "add_generation_prompt": conversation.ending != "nothing",
+        }
+        rendered = self._template.render(variables)
+        if rendered.endswith(THINK) and _lost_its_reasoning(messages):
+            warn_once("A client sent earlier turns without their reasoning. The model may stop thinking.")
+        if unfinished is not None:
+            if rendered.endswith(THINK):
+                rendered += quoted(unfinished.reasoning) + THINK_END * bool(unfinished.content)
+            rendered += quoted(unfinished.content)
+        return rendered, trail
+
+    def _check(self, conversation: Conversation) -> None:
+        messages, choice = conversation.messages, conversation.tool_choice
+        if not messages:
+            raise TidegateError("There are no messages; send at least one.")
+        if conversation.ending == "continue" and (messages[-1].role != "assistant" or messages[-1].calls):
+            raise TidegateError("Only an assistant's message without tool calls can be continued.")
+        if not self._calls_tools and (conversation.tools or any(message.calls for message in messages)):
+            raise TidegateError(f"Tools need a Laguna model, and this is {self._assets.name}; send none.")
+        if not isinstance(conversation.template_arguments.get("enable_thinking", True), bool):
+            raise TidegateError("chat_template_kwargs.enable_thinking must be true or false.")
+        declared = {tool.full_name for tool in conversation.tools}
+        for name in choice.names or ():
+            if name not in declared:
+                raise TidegateError(f"tool_choice names {name!r}, which is not among the tools; declare it.")
+        if choice.mode == "required" and not (declared if choice.names is None else choice.names):
+            raise TidegateError("tool_choice requires a call, but there are no tools to call; declare one.")
+
+    def _refuse_far_too_long(self, text: str) -> None:
+        """Tens of megabytes would take a minute to encode, when their start already shows that they cannot fit."""
+        head = CHARACTERS_PER_TOKEN * self.context
+        if len(text) > 2 * head:
+            tokens = len(self.vocabulary.encode(self.vocabulary.unquote(text[:head]), add_bos=False))
+            if tokens > self.context:
+                raise PromptTooLong(tokens * len(text) // head, self.context, is_estimate=True)
+
+    def _request(self, prompt: list[int], options: Options) -> Request:
+        if not prompt:
+            raise TidegateError("The prompt is empty; send at least one token.")
+        if (room := self.context - len(prompt)) < 1:
+            raise PromptTooLong(len(prompt), self.context)
+        self.vocabulary.check(options.logit_bias, "logit_bias")
+        self.vocabulary.check(options.stop_token_ids, "stop_token_ids")
+        model_stops = frozenset() if options.ignore_eos else self.vocabulary.stop_tokens
+        return Request(
+            id=next(self._ids),
+            prompt=prompt,
+            max_tokens=room if options.max_tokens in (None, -1) else min(options.max_tokens, room),
+            sampling=options.sampling(self._assets.sampling, self.vocabulary.size),
+            stop_tokens=model_stops | frozenset(options.stop_token_ids),
+            logprobs=options.top_logprobs,
+        )
+
+    def _steering(self, conversation: Conversation, options: Options, limit: int, reasons: bool) -> Steering | None:
+        grammar = answer_grammar(conversation, self.vocabulary.added)
+        if grammar is not None and options.ignore_eos:
+            raise TidegateError("ignore_eos cannot be combined with a forced tool call or a response format.")
+        budget = _thinking_budget(options, limit) if reasons else None
+        if grammar is None and budget is None:
+            return None
+        return Steering(grammar, self.vocabulary.added.get(THINK_END) if reasons else None, budget)
+
+
+def _thinking_budget(options: Options, limit: int) -> int | None:
+    if options.thinking_budget == -1:
+        return None
+    budgets = [] if options.thinking_budget is None else [options.thinking_budget]
+    if options.max_tokens not in (None, -1) and limit // 4 >= LEAST_ANSWER_ROOM and not options.ignore_eos:
+        budgets.append(limit - min(limit // 4, MOST_ANSWER_ROOM))
+    return min(budgets, default=None)
+
+
+def _lost_its_reasoning(messages: list[Message]) -> bool:
+    """The model often skips thinking on a turn, but seldom on all of them."""
+    turns = [message for message in messages if message.role == "assistant"]
+    return bool(turns) and not any(turn.reasoning for turn in turns)

@@ -1,0 +1,91 @@
+"""How a reply is to be generated, under the names that every protocol and the Python API share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from tidegate.engine.messages import MAX_LOGPROBS, Sampling
+from tidegate.errors import TidegateError
+
+MAX_STOP_STRINGS = 256
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+
+
+class Fields(BaseModel):
+    """An object that a client sent. A null is the same as an absent field, and unknown fields are allowed."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @classmethod
+    def read(cls, given: object, where: str = "") -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            # Of a union's complaints, the deepest comes from the member that the client meant.
+            problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+            path = [str(step) for step in (where, *problem["loc"]) if step != "" and "[" not in str(step)]
+            message = problem["msg"].removeprefix("Value error, ")
+            raise TidegateError(f"{'.'.join(path)}: {message}." if path else f"{message}.") from None
+
+
+def _named(*names: str, **limits: Any) -> Any:
+    return Field(default=None, validation_alias=AliasChoices(*names), **limits)
+
+
+class Options(Fields):
+    """None leaves the choice to the server's flags, and then to the checkpoint."""
+
+    max_tokens: int | None = _named("max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict")
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_k: int | None = Field(default=None, ge=-1)  # 0 and -1 turn it off
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = _named("repetition_penalty", "repeat_penalty", ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = None  # -1 is random
+    stop: list[str] = Field(
+        default=[], validation_alias=AliasChoices("stop", "stop_sequences"), max_length=MAX_STOP_STRINGS
+    )
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    thinking_budget: int | None = _named(
+        "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget", ge=-1
+    )  # -1 is no limit
+    stop_loops: bool | None = None
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _positive_or_unlimited(cls, limit: int | None) -> int | None:
+        if limit is not None and limit < 1 and limit != -1:
+            raise ValueError("must be at least 1, or -1 for no limit")
+        return limit
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    def over(self, defaults: "Options") -> "Options":
+        chosen = {name: value for name in Options.model_fields if (value := getattr(self, name)) is not None}
+        return defaults.model_copy(update=chosen)
+
+    def sampling(self, checkpoint: Mapping[str, float], vocab: int) -> Sampling:
+        values = {**checkpoint, **self.model_dump(include=_SAMPLING, exclude_none=True)}
+        top_k = int(values.pop("top_k", 0))
+        if values.get("top_p") == 0:  # the smallest nucleus is the likeliest token
+            top_k, values["top_p"] = 1, 1.0
+        return Sampling(
+            **values,
+            top_k=top_k if 0 < top_k < vocab else None,
+            logit_bias=dict(self.logit_bias),
+            seed=None if self.seed in (None, -1) else self.seed % (1 << 63),
+        )

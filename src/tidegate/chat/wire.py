@@ -1,0 +1,220 @@
+"""Messages and tools in OpenAI's chat format, and the parts of it that the other protocols share."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tidegate.chat.conversation import Call, Conversation, Message, Role, Tool, ToolChoice, qualified
+from tidegate.chat.options import Fields
+from tidegate.errors import TidegateError
+
+Json = dict[str, Any]
+ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_TEXT_PARTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
+_THOUGHT_PARTS = {"thinking", "reasoning", "redacted_thinking"}
+
+
+class Part(Fields):
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+    thinking: str = ""
+
+
+Content = str | list[Part]
+
+
+def message_of(role: Role, content: Content, call_id: str | None = None) -> Message:
+    """Text parts are joined by newlines. Any other part leaves a note, so that the model knows that it was there."""
+    if isinstance(content, str):
+        return Message(role, content, call_id=call_id)
+    texts, thoughts, attachments = [], [], []
+    for part in content:
+        if part.type in _TEXT_PARTS:
+            texts.append(part.text or part.refusal)
+        elif part.type in _THOUGHT_PARTS and role == "assistant":
+            thoughts.append(part.thinking or part.text)
+        else:
+            attachments.append(part.type)
+            texts.append(f"[{part.type} left out: this model reads only text]")
+    text, reasoning = ("\n".join(filter(None, pieces)) for pieces in (texts, thoughts))
+    return Message(role, text, reasoning, call_id=call_id, attachments=tuple(attachments))
+
+
+def role_of(name: str, where: str) -> Role:
+    if name not in ROLES:
+        raise TidegateError(f"{where}: the role {name!r} is unknown; use one of {', '.join(ROLES)}.")
+    return ROLES[name]
+
+
+def arguments_text(arguments: Any) -> str:
+    """Some clients send a call's arguments already decoded."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+class Function(Fields):
+    """A tool's declaration, or a reference to one."""
+
+    name: str = Field(min_length=1)
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    format: Json = Field(default={})  # of a custom tool's input
+
+    def tool(self, kind: str, namespace: str | None = None) -> Tool:
+        if kind != "custom":
+            return Tool(self.name, self.description, self.parameters, namespace)
+        grammar = nested if isinstance(nested := self.format.get("grammar"), dict) else self.format
+        text: Json = {"type": "string"}
+        if "definition" in grammar:
+            text["description"] = f"Must match this {grammar.get('syntax')} grammar:\n{grammar['definition']}"
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return Tool(self.name, self.description, parameters, namespace, is_custom=True)
+
+
+def unwrap(entry: Json, where: str) -> tuple[str, Function]:
+    """Chat completions nest a tool under the name of its type, and Responses do not."""
+    kind = entry.get("type") or "function"
+    if kind not in ("function", "custom"):
+        raise TidegateError(f"{where}: tools of type {kind!r} cannot be used here; use a function.")
+    return kind, Function.read(entry.get(kind, entry), where)
+
+
+def tool_choice_of(given: str | Json, parallel: bool) -> ToolChoice:
+    if isinstance(given, str):
+        given = {"type": given}
+    kind, references = given.get("type"), None
+    if kind == "allowed_tools":
+        allowed = _AllowedTools.read(given.get(kind, given), "tool_choice")
+        kind, references = allowed.mode, allowed.tools
+    elif kind not in ("auto", "none", "required"):
+        kind, references, parallel = "required", [given], False
+    if references is None:
+        return ToolChoice(kind, None, parallel)
+    functions = [unwrap(reference, "tool_choice")[1] for reference in references]
+    names = tuple(qualified(function.namespace, function.name) for function in functions)
+    return ToolChoice(kind if names or kind == "required" else "none", names, parallel)
+
+
+class _AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Json]
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: "ResponseFormat | None" = None
+    given_schema: Json | None = Field(default=None, validation_alias="schema")
+
+    @property
+    def answer_schema(self) -> Json | None:
+        schema = (self.json_schema or self).given_schema
+        if self.type == "json_schema" and schema is None:
+            raise TidegateError("The response_format json_schema has no schema; add one.")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class Effort(Fields):
+    """The model has no levels of effort: it thinks or it does not."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    type: str | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+    @property
+    def thinking(self) -> bool | None:
+        if self.enabled is not None or not (word := self.type or self.effort):
+            return self.enabled
+        return word not in ("none", "disabled")
+
+    @property
+    def budget(self) -> int | None:
+        return self.max_tokens if self.budget_tokens is None else self.budget_tokens
+
+
+class _Called(Fields):
+    name: str = ""
+    arguments: Any = ""
+    input: str | None = None
+
+
+class _ToolCall(Fields):
+    id: str = ""
+    function: _Called = _Called()
+    custom: _Called | None = None
+
+    def call(self) -> Call:
+        if self.custom is not None:
+            return Call(self.id, self.custom.name, arguments_text({"input": self.custom.input or ""}))
+        return Call(self.id, self.function.name, arguments_text(self.function.arguments))
+
+
+class _ChatMessage(Fields):
+    role: str
+    content: Content = ""
+    refusal: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    reasoning_details: list[Part] = Field(default=[])
+    thinking_blocks: list[Part] = Field(default=[])
+    tool_calls: list[_ToolCall] = Field(default=[])
+    function_call: _Called | None = None
+    tool_call_id: str | None = None
+
+    def message(self, where: str) -> Message:
+        role = role_of("tool" if self.role == "function" else self.role, where)
+        plain = message_of(role, self.content or self.refusal, self.tool_call_id)
+        if role != "assistant":
+            return plain
+        details = "".join(part.text or part.thinking for part in self.reasoning_details or self.thinking_blocks)
+        reasoning = self.reasoning or self.reasoning_content or details or plain.reasoning
+        calls = self.tool_calls or ([_ToolCall(function=self.function_call)] if self.function_call else [])
+        return Message(role, plain.content, reasoning, tuple(call.call() for call in calls))
+
+
+class Chat(Fields):
+    """The fields of a chat request that make its prompt and constrain its answer."""
+
+    messages: list[_ChatMessage]
+    tools: list[Json] = Field(default=[])
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    chat_template_kwargs: Json = Field(default={})
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: Effort = Effort()
+    thinking: Effort = Effort()
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def budget(self) -> int | None:
+        return self.reasoning.budget if self.thinking.budget is None else self.thinking.budget
+
+    def conversation(self) -> Conversation:
+        declared = (unwrap(entry, f"tools.{index}") for index, entry in enumerate(self.tools))
+        efforts = (self.thinking, self.reasoning, Effort(effort=self.reasoning_effort))
+        switches = (self.enable_thinking, *(effort.thinking for effort in efforts))
+        return Conversation(
+            messages=[message.message(f"messages.{index}") for index, message in enumerate(self.messages)],
+            tools=[function.tool(kind) for kind, function in declared],
+            tool_choice=tool_choice_of(self.tool_choice, self.parallel_tool_calls),
+            answer_schema=self.response_format.answer_schema,
+            thinking=next((switch for switch in switches if switch is not None), None),
+            template_arguments={key: value for key, value in self.chat_template_kwargs.items() if value is not None},
+            ending="continue"
+            if self.continue_final_message
+            else "new turn"
+            if self.add_generation_prompt
+            else "nothing",
+        )

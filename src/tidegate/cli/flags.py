@@ -1,0 +1,98 @@
+"""Parsing of flags, and the ones that describe an engine."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from tidegate.engine.settings import Settings
+from tidegate.errors import TidegateError
+from tidegate.kernels.layout import KvType
+
+Number = TypeVar("Number", int, float)
+T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that was not given is absent from the result, so each default is stated once, in its dataclass."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(
+            f"tidegate {command}",
+            usage="%(prog)s [MODEL] [options]",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+    def error(self, message: str) -> NoReturn:
+        raise TidegateError(f"{message}; see {self.prog} --help")
+
+
+def number(kind: Callable[[str], Number], least: float, most: float = math.inf) -> Callable[[str], Number]:
+    def number(text: str) -> Number:
+        if not least <= (value := kind(text)) <= most:
+            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}")
+        return value
+
+    return number
+
+
+def token_count(text: str) -> int:
+    """K and M are powers of 1024, and k and m of 1000, as in vLLM."""
+    unit = {"K": 1 << 10, "M": 1 << 20, "k": 10**3, "m": 10**6}.get(text[-1:])
+    return number(int, 2)(text if unit is None else str(int(text[:-1]) * unit))
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value
+
+
+def add_engine_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("engine (it measures the machine, so none of these is needed)").add_argument
+    add("--device", choices=["auto", "cuda", "cpu"], help="default: auto")
+    add("-c", "--context", type=token_count, metavar="N", help="tokens a request can use (default: up to 256K)")
+    kv_types = "{" + ",".join(kind.value for kind in KvType) + "}"
+    add("--kv-cache-dtype", dest="kv_type", type=KvType, metavar=kv_types, help=f"default: {Settings.kv_type.value}")
+    add(
+        "--fit-target",
+        dest="fit_target_mib",
+        type=number(int, 0),
+        metavar="MIB",
+        help=f"GPU memory to leave free (default: {Settings.fit_target_mib})",
+    )
+    add(
+        "--max-sequences",
+        type=number(int, 1),
+        metavar="N",
+        help=f"requests decoded together (default: {Settings.max_sequences})",
+    )
+    add("-t", "--threads", type=number(int, 1), metavar="N", help="CPU threads for arithmetic")
+    add(
+        "--expert-cache-percent", type=number(float, 0, 100), metavar="P", help="most of the experts to keep on the GPU"
+    )
+    add("--cpu-share", type=number(float, 0, 1), metavar="SHARE", help="of cache misses to compute on the CPU")
+    add("--cache-ram", dest="cache_ram_mib", type=number(int, 0), metavar="MIB", help="host memory for conversations")
+    add("--cache-dir", type=Path, metavar="FOLDER", help="keep conversations here, across restarts")
+    add(
+        "--cache-dir-size",
+        dest="cache_dir_mib",
+        type=number(int, 1),
+        metavar="MIB",
+        help=f"that folder's limit (default: {Settings.cache_dir_mib})",
+    )
+
+
+def settings_from(kind: Callable[..., T], given: dict[str, Any]) -> T:
+    """A dataclass, filled from the flags that share its fields' names."""
+    return kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})  # type: ignore[arg-type]

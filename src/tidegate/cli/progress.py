@@ -1,0 +1,39 @@
+"""Shows the memory plan and the loading of a model: as a bar on a terminal, and a few lines in a log."""
+
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from tidegate.engine.process import Announced, Loading, Ready
+
+LINE_EVERY_S = 5
+
+
+class LoadingDisplay:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+        self._bar = Progress("Loading", *columns, console=self._console, transient=True)
+        self._task = self._bar.add_task("")
+        self._last_line = time.monotonic()
+
+    def show(self, news: Announced | Loading | Ready) -> None:
+        now = time.monotonic()
+        match news:
+            case Announced(line):
+                self._console.print(line)
+            case Loading(done, total) if self._console.is_terminal:
+                self._bar.update(self._task, completed=done, total=total)
+                self._bar.start()
+            case Loading(done, total) if now - self._last_line > LINE_EVERY_S:
+                self._last_line = now
+                self._console.print(f"Loading: {done / 2**30:.1f} of {total / 2**30:.1f} GiB")
+            case Ready(context):
+                self.close()
+                self._console.print(f"Ready at {self._url}, with {context} tokens of context")
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -1,0 +1,202 @@
+"""The engine's own process: it finds the model, loads it, then steps and obeys orders from a socket.
+
+`engine.client` is the other end. Each message is a length followed by a pickle.
+"""
+
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from tidegate.engine.messages import Event, Request, Stats
+from tidegate.engine.settings import Settings
+from tidegate.errors import TidegateError
+
+LENGTH = struct.Struct("<I")
+SAVE_CACHE_S = 120
+
+
+class Steppable(Protocol):
+    """What the layers above need of an engine."""
+
+    @property
+    def context(self) -> int: ...
+    @property
+    def vocab(self) -> int: ...
+    @property
+    def busy(self) -> bool: ...
+    def submit(self, request: Request, /) -> None: ...
+    def cancel(self, request: int, /) -> None: ...
+    def step(self) -> list[Event]: ...
+    def stats(self) -> Stats: ...
+    def close(self) -> None: ...
+
+
+Loader = Callable[[Settings, Callable[[str], None], Callable[[int, int], None]], Steppable]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    request: int
+
+
+@dataclass(frozen=True)
+class AskStats:
+    pass
+
+
+@dataclass(frozen=True)
+class Located:
+    model: Path
+
+
+@dataclass(frozen=True)
+class Announced:
+    line: str
+
+
+@dataclass(frozen=True)
+class Loading:
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    context: int
+    vocab: int
+
+
+@dataclass(frozen=True)
+class Died:
+    reason: str
+
+
+Order = Request | Cancel | AskStats
+Report = Located | Announced | Loading | Ready | list[Event] | Stats | Died
+
+
+def frame(message: Order | Report) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(payload)) + payload
+
+
+def load_engine(settings: Settings, announce: Callable[[str], None], progress: Callable[[int, int], None]) -> Steppable:
+    from tidegate.engine import load  # brings in torch, which the server's process never needs
+
+    return load.load_engine(settings, announce, progress)
+
+
+class EngineProcess:
+    """Starts at once. `model` is a path or a Hugging Face name; what it leads to replaces `settings.model`."""
+
+    def __init__(self, model: str, settings: Settings, load: Loader = load_engine) -> None:
+        self.socket, theirs = socket.socketpair()
+        self.process = multiprocessing.get_context("spawn").Process(
+            target=_run, args=(theirs, model, settings, load), name="tidegate-engine"
+        )
+        self.process.start()
+        theirs.close()
+        self.is_loaded = False
+
+    def close(self) -> None:
+        """Hanging up tells the engine to save its cache and leave. One that is still loading has nothing to save."""
+        self.socket.close()
+        try:
+            self.process.join(SAVE_CACHE_S if self.is_loaded else 0)
+        finally:
+            self.process.kill()
+            self.process.join()
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._sending = threading.Lock()  # loading reports its progress from several threads
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+
+    def send(self, report: Report) -> None:
+        with self._sending:
+            self._connection.sendall(frame(report))
+
+    def has_order(self) -> bool:
+        return bool(self._poll.poll(0))
+
+    def receive(self) -> Order:
+        (length,) = LENGTH.unpack(self._read(LENGTH.size))
+        order: Order = pickle.loads(self._read(length))
+        return order
+
+    def _read(self, length: int) -> bytearray:
+        data = bytearray()
+        while len(data) < length:
+            if not (piece := self._connection.recv(length - len(data))):
+                raise ConnectionResetError
+            data += piece
+        return data
+
+
+def _run(connection: socket.socket, model: str, settings: Settings, load: Loader) -> None:
+    # Signals reach the whole process group, and the server needs its engine while it drains.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    link = _Link(connection)
+    try:
+        engine = _start(link, model, settings, load)
+        _serve(link, engine)
+        engine.close()
+    except TidegateError as error:
+        link.send(Died(str(error)))
+        sys.exit(1)
+    except Exception as error:
+        traceback.print_exc()
+        link.send(Died(f"The engine failed: {error!r}"))
+        sys.exit(1)
+
+
+def _start(link: _Link, model: str, settings: Settings, load: Loader) -> Steppable:
+    from tidegate.checkpoint.hub import locate
+
+    settings = replace(settings, model=locate(model))
+    link.send(Located(settings.model))
+    engine = load(settings, lambda line: link.send(Announced(line)), lambda *counts: link.send(Loading(*counts)))
+    link.send(Ready(engine.context, engine.vocab))
+    return engine
+
+
+def _serve(link: _Link, engine: Steppable) -> None:
+    """Returns when the server hangs up."""
+    try:
+        while True:
+            while not engine.busy or link.has_order():
+                match link.receive():
+                    case Request() as request:
+                        engine.submit(request)
+                    case Cancel(request_id):
+                        engine.cancel(request_id)
+                    case AskStats():
+                        link.send(engine.stats())
+            if events := engine.step():
+                link.send(events)
+    except ConnectionError:
+        return
+
+
+def _leave_with_parent() -> None:
+    """A killed server must not leave a process behind that holds the GPU, even one that is still loading."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,69 @@
+"""Who may use the server: holders of the API key or, without one, anything but a stranger's web page."""
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tidegate.server.errors import Refusal, error_response
+from tidegate.server.settings import ServerSettings
+
+_PUBLIC_PATHS = {"/health", "/v1/health", "/health/live"}
+_LOCAL_SUFFIXES = (".localhost", ".internal")  # never resolved by public DNS; containers know their host by the second
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return host == "localhost" if address is None else address.is_loopback
+
+
+class Access:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in settings.api_keys]
+        self._origins = set(settings.allowed_origins)
+        self._names = {"localhost", settings.host, *(_host_name(origin) for origin in self._origins)}
+        self._is_loopback = is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        refusal = self._check_key(headers) if self._keys else self._check_origin(headers)
+        if refusal is None or scope["path"] in _PUBLIC_PATHS:
+            await self._app(scope, receive, send)
+        else:
+            await error_response(refusal, scope["path"])(scope, receive, send)
+
+    def _check_key(self, headers: Headers) -> Refusal | None:
+        offered = (headers.get("authorization", "").partition(" ")[2].strip(), headers.get("x-api-key", ""))
+        if any(secrets.compare_digest(given.encode("latin-1"), key) for given in offered for key in self._keys):
+            return None
+        return Refusal(401, "The API key is missing or wrong; send it as a bearer token or in x-api-key.")
+
+    def _check_origin(self, headers: Headers) -> Refusal | None:
+        origin, host = headers.get("origin"), headers.get("host", "localhost")
+        if "*" in self._origins or origin in self._origins:
+            return None
+        if origin is not None and origin.partition("://")[2] != host:
+            return Refusal(403, "Pages of other origins may not use this server; see --allowed-origins and --api-key.")
+        # A page can point its own DNS name at this machine, and is then of the same origin.
+        name = _host_name(f"//{host}")
+        is_ours = name in self._names or name.endswith(_LOCAL_SUFFIXES) or _address(name) is not None
+        if not is_ours and (self._is_loopback or origin is not None):
+            return Refusal(403, "The Host header does not name this machine; see --allowed-origins and --api-key.")
+        return None
+
+
+def _host_name(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None

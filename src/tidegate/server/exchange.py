@@ -1,0 +1,92 @@
+"""One generation over HTTP: from submitting the request to the last byte, or to the client's leaving."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from tidegate.chat.reply import Reply
+from tidegate.engine.client import EngineClient, Inbox
+from tidegate.engine.messages import Failed, Prefilled, Token
+from tidegate.server.errors import Refusal, error_response
+from tidegate.server.writer import Writer
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange(Response):
+    def __init__(
+        self, engine: EngineClient, writer: Writer, heartbeat_s: float, on_end: Callable[[Reply], None]
+    ) -> None:
+        super().__init__()
+        self._engine = engine
+        self._writer = writer
+        self._reply = writer.reply
+        self._heartbeat_s = heartbeat_s
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._engine.submit(self._reply.request) as inbox:
+            answer = self._stream(inbox, send) if self._writer.streams else self._whole(inbox, scope, receive, send)
+            answering = asyncio.ensure_future(answer)
+            leaving = asyncio.ensure_future(receive())  # the body has been read, so all that can come is a disconnect
+            try:
+                while not (answering.done() or leaving.done()):
+                    await asyncio.wait((answering, leaving), timeout=self._heartbeat_s, return_when="FIRST_COMPLETED")
+                    inbox.wake()
+                if answering.done():
+                    answering.result()
+            finally:
+                answering.cancel()
+                leaving.cancel()
+                self._on_end(self._reply)
+
+    async def _whole(self, inbox: Inbox, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self._progress(inbox):
+                pass
+            response = JSONResponse(self._writer.whole())
+        except Refusal as failure:
+            response = error_response(failure, scope["path"])
+        await response(scope, receive, send)
+
+    async def _stream(self, inbox: Inbox, send: Send) -> None:
+        async def write(events: str, more: bool = True) -> float:
+            await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+            return time.monotonic()
+
+        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        written_at = await write(self._writer.opening())
+        try:
+            async for events in self._progress(inbox):
+                if events or time.monotonic() - written_at > self._heartbeat_s / 2:
+                    written_at = await write(events or self._writer.heartbeat())
+            await write(self._writer.closing(), more=False)
+        except Refusal as failure:
+            await write(self._writer.failure(failure), more=False)
+
+    async def _progress(self, inbox: Inbox) -> AsyncIterator[str]:
+        """The events to stream for whatever the engine has sent: one write serves them all when the loop is behind."""
+        reply, writer = self._reply, self._writer
+        while reply.ending is None:
+            events = ""
+            for event in await inbox.take():
+                match event:
+                    case Token():
+                        pieces = reply.add(event)
+                        if writer.streams:
+                            events += writer.delta(event, pieces)
+                        if reply.ending is not None:
+                            break
+                    case Prefilled():
+                        reply.cached_tokens = event.cached
+                    case Failed():
+                        yield events
+                        raise Refusal(500, event.reason)
+            yield events

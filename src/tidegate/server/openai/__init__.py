@@ -1,0 +1,1 @@
+"""The OpenAI protocols: completions, chat completions and Responses."""

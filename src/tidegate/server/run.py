@@ -1,0 +1,78 @@
+"""The server's life: answer at once, become ready when the model is loaded, drain on a signal, die with the engine."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from tidegate.chat.frontend import Defaults, Frontend
+from tidegate.checkpoint.open import read_text
+from tidegate.engine.client import EngineClient
+from tidegate.engine.process import Announced, EngineProcess, Loading, Located, Ready
+from tidegate.server.app import create_app
+from tidegate.server.service import Model, Service
+from tidegate.server.settings import ServerSettings
+
+News = Callable[[Announced | Loading | Ready], None]
+KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they never write to a closing one
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=int(service.settings.drain_s) + 2,
+        )
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain get a proper error, not a broken connection."""
+        reason = "The server is shutting down; try again."
+        asyncio.get_running_loop().call_later(self._service.settings.drain_s, self._service.engine.fail_all, reason)
+        await super().shutdown(sockets)
+
+
+def serve(
+    listener: socket.socket, process: EngineProcess, settings: ServerSettings, defaults: Defaults, news: News
+) -> None:
+    """Returns after a signal. Raises `TidegateError` if the engine cannot start, or dies."""
+    asyncio.run(_serve(listener, Service(EngineClient(process), settings), defaults, news))
+
+
+async def _serve(listener: socket.socket, service: Service, defaults: Defaults, news: News) -> None:
+    server = _Server(service)
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again after the drain
+        signal.signal(number, server.handle_exit)
+    engine = asyncio.create_task(_follow_engine(service, defaults, news))
+    engine.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    await server.serve([listener])
+    for number in (signal.SIGINT, signal.SIGTERM):  # nothing more to drain; Ctrl-C gives up on saving the cache
+        signal.signal(number, signal.default_int_handler)
+    if engine.done():
+        engine.result()
+    engine.cancel()
+
+
+async def _follow_engine(service: Service, defaults: Defaults, news: News) -> None:
+    async for report in service.engine.start():
+        if isinstance(report, Located):
+            reading = asyncio.create_task(asyncio.to_thread(read_text, report.model))
+            reading.add_done_callback(lambda task: task.cancelled() or task.exception())  # the engine's error is first
+            continue
+        if isinstance(report, Ready):
+            assets = await reading
+            frontend = Frontend(assets, defaults, report.context, report.vocab)
+            service.loaded = Model(service.settings.model_name or assets.name, frontend)
+            gc.freeze()  # a full collection of all that has been imported would stall every stream
+        news(report)
+    await service.engine.deliver()

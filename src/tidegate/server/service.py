@@ -1,0 +1,71 @@
+"""What the routes share: the engine, the frontend once the model is loaded, and the admission of requests."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from tidegate.chat.frontend import Frontend
+from tidegate.chat.reply import Ending, Reply
+from tidegate.engine.client import EngineClient
+from tidegate.server.body import parse_body, receive_body
+from tidegate.server.errors import Refusal
+from tidegate.server.exchange import Exchange
+from tidegate.server.metrics import Metrics
+from tidegate.server.settings import ServerSettings
+from tidegate.server.writer import Json, Writer
+
+log = logging.getLogger("tidegate")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    frontend: Frontend
+
+
+class Service:
+    def __init__(self, engine: EngineClient, settings: ServerSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.metrics = Metrics()
+        self.started = int(time.time())
+        self.loaded: Model | None = None
+
+    def require_model(self) -> Model:
+        """Refuses until a token can be produced, and once none can."""
+        if self.engine.failure is not None:
+            raise Refusal(503, self.engine.failure)
+        if self.loaded is None:
+            raise Refusal(503, "The model is loading; try again shortly.")
+        return self.loaded
+
+    async def read(self, request: Request, interpret: Callable[[Json, Model], T]) -> T:
+        """Parsing, rendering and encoding happen in a thread, so that a long prompt delays no other stream."""
+        data, model = await receive_body(request), self.require_model()
+        return await asyncio.to_thread(lambda: interpret(parse_body(data), model))
+
+    async def generate(self, request: Request, interpret: Callable[[Json, Model], Writer]) -> Exchange:
+        writer = await self.read(request, interpret)
+        if self.engine.open_requests >= self.settings.max_requests:
+            raise Refusal(429, f"{self.settings.max_requests} requests are open already; try again shortly.")
+        return Exchange(self.engine, writer, self.settings.heartbeat_s, self._record)
+
+    def _record(self, reply: Reply) -> None:
+        self.metrics.count(reply)
+        decoding_s = reply.last_token_at - reply.first_token_at
+        log.log(
+            logging.WARNING if reply.ending is Ending.REPETITION else logging.INFO,
+            "%s: %d prompt tokens (%d cached) in %.2f s, %d generated%s",
+            reply.ending.value if reply.ending else "aborted",
+            len(reply.request.prompt),
+            reply.cached_tokens,
+            reply.first_token_at - reply.started,
+            len(reply.tokens),
+            f" at {(len(reply.tokens) - 1) / decoding_s:.1f} a second" if decoding_s else "",
+        )

@@ -1,0 +1,15 @@
+"""What the user asked of the server."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    model_name: str | None = None  # None: the checkpoint's own
+    api_keys: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    max_requests: int = 512  # running or waiting
+    drain_s: float = 30.0
+    heartbeat_s: float = 5.0  # a stream is never silent for much longer
