@@ -32,9 +32,8 @@ struct IQ2_XXS : Blocks<256, 66> {
     const u8* run = block + 2 + 8 * (group / 2);
     const u32 indices = load<u16>(run + 2 * (group % 2)), extras = load_word_align2(run + 4);
     const u32 signs = extras >> 14 * (group % 2);
-    return signed_points(two_points(IQ2_XXS_GRID[indices & 0xff], IQ2_XXS_GRID[indices >> 8]),
-                         with_parity(signs & 127), with_parity(signs >> 7 & 127),
-                         load_f16(block) * 0.125f * odd_scale(extras >> 28));
+    return signed_points(two_points(IQ2_XXS_GRID[indices & 0xff], IQ2_XXS_GRID[indices >> 8]), with_parity(signs & 127),
+                         with_parity(signs >> 7 & 127), load_f16(block) * 0.125f * odd_scale(extras >> 28));
   }
 };
 
@@ -61,9 +60,9 @@ struct IQ2_S : Blocks<256, 82> {
     const u32 group = group_at(column);
     const u32 low = load<u16>(block + 2 + 2 * group), signs = load<u16>(block + 34 + 2 * group);
     const u32 high = block[66 + group / 2] >> 4 * (group % 2);
-    return signed_points(two_points(IQ2_S_GRID[(low & 0xff) | (high & 3) << 8], IQ2_S_GRID[low >> 8 | (high & 12) << 6]),
-                         signs, signs >> 8,
-                         load_f16(block) * 0.125f * odd_scale(block[74 + group / 2] >> 4 * (group % 2)));
+    return signed_points(
+        two_points(IQ2_S_GRID[(low & 0xff) | (high & 3) << 8], IQ2_S_GRID[low >> 8 | (high & 12) << 6]), signs,
+        signs >> 8, load_f16(block) * 0.125f * odd_scale(block[74 + group / 2] >> 4 * (group % 2)));
   }
 };
 
@@ -74,7 +73,8 @@ struct IQ3_XXS : Blocks<256, 98> {
   static TG_INLINE Codes read(Matrix m, int row, int column) {
     const u8* block = block_at(m, row, column);
     const u32 group = group_at(column);
-    const u32 indices = load_word_align2(block + 2 + 4 * group), extras = load_word_align2(block + 66 + 4 * (group / 2));
+    const u32 indices = load_word_align2(block + 2 + 4 * group),
+              extras = load_word_align2(block + 66 + 4 * (group / 2));
     const u32 signs = extras >> 14 * (group % 2);
     Four<u32> magnitudes;
     TG_UNROLL

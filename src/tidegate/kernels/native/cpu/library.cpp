@@ -1,0 +1,185 @@
+#include "library.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+namespace tg {
+namespace {
+
+// A task for few tokens is about 3 microseconds of Q4_K: threads then finish within that of each other.
+constexpr int STREAMING_TASK_WEIGHTS = 24 * 1024;
+// Enough tokens to hide the cost of unpacking a panel. More become further batches, which other threads can take.
+constexpr int BATCH_TOKENS = 256;
+// Bounds the memory for the networks' inner activations: 10 MB at a width of 1024.
+constexpr int WAVE_PAIRS = 1024;
+// Below this, quantizing rows on the calling thread is quicker than handing them out.
+constexpr int ROWS_PER_TASK = 4;
+
+int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+void check_indices(const i64* indices, int count, int limit, const char* what) {
+  for (int i = 0; i < count; ++i) {
+    if (indices[i] >= 0 && indices[i] < limit) continue;
+    throw std::out_of_range(what + (" " + std::to_string(indices[i])) + " is not among the " + std::to_string(limit));
+  }
+}
+
+}  // namespace
+
+void Library::linear(const float* x, int tokens, int format, Matrix weights, float* out, i64 out_stride) {
+  const std::lock_guard lock(turn_);
+  const FormatKernels& kernels = format_kernels(format);
+  token_inputs_.resize(tokens);
+  used_tokens_.resize(tokens);
+  std::iota(used_tokens_.begin(), used_tokens_.end(), 0);
+  prepare_inputs(x, weights.columns, kernels.has_codes);
+
+  outputs_.resize(tokens);
+  for (int token = 0; token < tokens; ++token) outputs_[token] = out + token * out_stride;
+  multiplications_.clear();
+  for (int first = 0; first < tokens; first += BATCH_TOKENS) {
+    const int count = std::min(BATCH_TOKENS, tokens - first);
+    multiplications_.push_back({&kernels, {weights, count, &token_inputs_[first], &outputs_[first]}});
+  }
+  multiply();
+}
+
+void Library::expand(int format, Matrix weights, const i64* row_ids, int count, float* out) {
+  const std::lock_guard lock(turn_);
+  check_indices(row_ids, count, weights.rows, "row");
+  const FormatKernels& kernels = format_kernels(format);
+  for_each_row(count, [&](int i) { kernels.expand(weights, row_ids[i], out + u64(i) * weights.columns); });
+}
+
+int Library::ffn(const float* x, int tokens, const FfnLayout& layout, Pairs pairs, float* out) {
+  const std::lock_guard lock(turn_);
+  check_indices(pairs.tokens, pairs.count, tokens, "token");
+  token_inputs_.resize(tokens);
+  used_tokens_.assign(pairs.tokens, pairs.tokens + pairs.count);
+  std::sort(used_tokens_.begin(), used_tokens_.end());
+  used_tokens_.erase(std::unique(used_tokens_.begin(), used_tokens_.end()), used_tokens_.end());
+  prepare_inputs(x, layout.hidden, format_kernels(layout.gate).has_codes || format_kernels(layout.up).has_codes);
+
+  const int networks = sort_into_batches(pairs);
+  const Batch* const last = batches_.data() + batches_.size();
+  for (const Batch *first = batches_.data(), *end = first; first != last; first = end) {
+    while (end != last && end->first + end->count - first->first <= WAVE_PAIRS) ++end;
+    run_batches(first, end, layout, pairs, out);
+  }
+  return networks;
+}
+
+// Fills `order_` and `batches_`, and returns the number of distinct networks.
+int Library::sort_into_batches(Pairs pairs) {
+  order_.resize(pairs.count);
+  std::iota(order_.begin(), order_.end(), 0);
+  std::sort(order_.begin(), order_.end(),
+            [&](int a, int b) { return std::pair(pairs.addresses[a], a) < std::pair(pairs.addresses[b], b); });
+  batches_.clear();
+  int networks = 0;
+  for (int place = 0; place < pairs.count; ++place) {
+    const u8* network = reinterpret_cast<const u8*>(pairs.addresses[order_[place]]);
+    if (network == nullptr) throw std::invalid_argument("a network's address is null");
+    const bool is_new = batches_.empty() || batches_.back().network != network;
+    if (is_new || batches_.back().count == BATCH_TOKENS) batches_.push_back({network, place, 0});
+    ++batches_.back().count;
+    networks += is_new;
+  }
+  return networks;
+}
+
+void Library::run_batches(const Batch* first, const Batch* end, const FfnLayout& layout, Pairs pairs, float* out) {
+  const FormatKernels &gate = format_kernels(layout.gate), &up = format_kernels(layout.up);
+  const FormatKernels& down = format_kernels(layout.down);
+  const int* order = &order_[first->first];
+  const int count = end[-1].first + end[-1].count - first->first;
+  const u64 width = layout.width, quantized_width = quantized_bytes(layout.width);
+  float* inner = inner_.reserve<float>(count * 2 * width);
+  u8* quantized = quantized_inner_.reserve<u8>(count * quantized_width);
+  inputs_.resize(count);
+  outputs_.resize(2 * count);
+  float **gates = outputs_.data(), **ups = gates + count;
+
+  const auto add = [&](const Batch& batch, const FormatKernels& format, Matrix weights, float** outputs) {
+    const int at = batch.first - first->first;
+    multiplications_.push_back({&format, {weights, batch.count, &inputs_[at], outputs + at}});
+  };
+
+  for (int i = 0; i < count; ++i) {
+    inputs_[i] = token_inputs_[pairs.tokens[order[i]]];
+    gates[i] = inner + i * 2 * width;
+    ups[i] = gates[i] + width;
+  }
+  multiplications_.clear();
+  for (const Batch* batch = first; batch != end; ++batch) {
+    add(*batch, gate, {batch->network, layout.width, layout.hidden}, gates);
+    add(*batch, up, {batch->network + layout.up_offset, layout.width, layout.hidden}, ups);
+  }
+  multiply();
+
+  for_each_row(count, [&](int i) {
+    kernels_.activate(gates[i], ups[i], layout.width);
+    if (down.has_codes) kernels_.quantize(gates[i], layout.width, quantized + i * quantized_width);
+  });
+
+  for (int i = 0; i < count; ++i) {
+    inputs_[i] = {gates[i], quantized + i * quantized_width};
+    outputs_[i] = out + u64(order[i]) * layout.hidden;
+  }
+  multiplications_.clear();
+  for (const Batch* batch = first; batch != end; ++batch) {
+    add(*batch, down, {batch->network + layout.down_offset, layout.hidden, layout.width}, outputs_.data());
+  }
+  multiply();
+}
+
+// Fills the entries of `token_inputs_` that `used_tokens_` names.
+void Library::prepare_inputs(const float* x, int columns, bool quantize) {
+  const int count = used_tokens_.size();
+  const u64 stride = quantize ? quantized_bytes(columns) : 0;
+  u8* quantized = quantized_x_.reserve<u8>(count * stride);
+  const auto row = [&](int i) { return x + u64(used_tokens_[i]) * columns; };
+  for (int i = 0; i < count; ++i) token_inputs_[used_tokens_[i]] = {row(i), quantized + i * stride};
+  if (quantize) for_each_row(count, [&](int i) { kernels_.quantize(row(i), columns, quantized + i * stride); });
+}
+
+// Runs `multiplications_`, whose matrices all have one shape.
+void Library::multiply() {
+  if (multiplications_.empty()) return;
+  const Matrix shape = multiplications_.front().product.weights;
+  const bool streaming = std::all_of(multiplications_.begin(), multiplications_.end(),
+                                     [](const Multiplication& one) { return one.product.tokens <= FEW_TOKENS; });
+  const int task_rows = streaming ? divide_up(STREAMING_TASK_WEIGHTS, shape.columns) : PANEL_ROWS;
+  const int tasks_each = divide_up(shape.rows, task_rows);
+  reserve_for_each_thread(panel_bytes(shape.columns));
+  const Multiplication* multiplications = multiplications_.data();
+  Scratch* panels = thread_scratch_.data();
+  pool_.run(multiplications_.size() * tasks_each, [=](int task, int thread) {
+    const Multiplication& one = multiplications[task / tasks_each];
+    const int first_row = task % tasks_each * task_rows;
+    one.format->multiply(one.product, first_row, std::min(first_row + task_rows, shape.rows),
+                         panels[thread].data<u8>());
+  });
+}
+
+template <class Task>
+void Library::for_each_row(int rows, const Task& task) {
+  pool_.run(divide_up(rows, ROWS_PER_TASK), [&](int index, int) {
+    for (int row = index * ROWS_PER_TASK; row < std::min(rows, (index + 1) * ROWS_PER_TASK); ++row) task(row);
+  });
+}
+
+void Library::reserve_for_each_thread(u64 bytes) {
+  for (Scratch& scratch : thread_scratch_) scratch.reserve<u8>(bytes);
+}
+
+const FormatKernels& Library::format_kernels(int id) const {
+  for (int i = 0; i < kernels_.format_count; ++i) {
+    if (kernels_.formats[i].id == id) return kernels_.formats[i];
+  }
+  throw std::invalid_argument("no format has the id " + std::to_string(id));
+}
+
+}  // namespace tg

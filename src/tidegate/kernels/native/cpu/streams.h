@@ -1,0 +1,249 @@
+// Vector code that turns a row of a much-used format into strips. Other formats get there through their `read`.
+//
+// A stream takes its row in steps. `strip(step, part)` is called from unrolled loops, so whatever depends only on
+// `part` and the lane is a constant.
+#pragma once
+
+#include "../formats/all.h"
+#include "strips.h"
+
+namespace tg {
+namespace {
+
+// Far enough ahead to cover the latency of memory at a core's share of its bandwidth.
+constexpr u64 PREFETCH_BYTES = 4096;
+
+template <class Format>
+struct Stream {
+  static constexpr bool EXISTS = false;
+};
+
+template <class StripType, int COLUMNS, int BYTES>
+struct Steps {
+  using Strip = StripType;
+  static constexpr bool EXISTS = true;
+  static constexpr int STEP_COLUMNS = COLUMNS, PARTS = COLUMNS / Strip::COLUMNS;
+
+  const u8* start;
+
+  TG_INLINE Steps(Matrix m, int row) : start(m.data + u64(row) * (m.columns / COLUMNS) * BYTES) {}
+  TG_INLINE const u8* bytes_at(u64 step) const { return start + step * BYTES; }
+
+  // Into the second-level cache, which can wait on more lines at once than the first.
+  TG_INLINE void prefetch(u64 step) const {
+    TG_UNROLL
+    for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(bytes_at(step) + PREFETCH_BYTES + line, 0, 2);
+  }
+};
+
+template <Range RANGE, int BYTES>
+using CodeSteps = Steps<CodeStrip<RANGE>, 256, BYTES>;
+
+// Within a step of 256 columns: the group that each lane of a strip holds, and the 64 columns that a quad covers.
+TG_INLINE Words groups_of(int part) { return lane_numbers() + u32(part * LANES); }
+TG_INLINE u32 quarter_of(int part, u32 quad) { return part * (LANES / 4) + quad; }
+
+// Each quad is the 16 bytes at `address(quarter)`.
+template <class Address>
+TG_INLINE Words load_quarters(int part, Address address) {
+  return load_quads([&](u32 quad) TG_LAMBDA { return address(quarter_of(part, quad)); });
+}
+
+TG_INLINE Words load_quarters(int part, const u8* first, int stride) {
+  return load_quarters(part, [&](u32 quarter) TG_LAMBDA { return first + stride * quarter; });
+}
+
+// Each lane gets the entry of `table` that it names.
+TG_INLINE Words bytes_by_lane(Quad table, Words index) { return shuffle_bytes(repeat(table), index + 0x80808000); }
+TG_INLINE Words halves_by_lane(Quad table, Words index) {
+  return shuffle_bytes(repeat(table), index * 0x0202 + 0x80800100);
+}
+
+// `group(i)` holds, in each quad, the 16 codes of the i-th group of that quad's quarter.
+template <Range RANGE, class Group>
+TG_INLINE CodeStrip<RANGE> make_strip(Group group, Reals scale, Reals offset = Reals{}) {
+  CodeStrip<RANGE> strip = {{group(0), group(1), group(2), group(3)}, scale, offset};
+  transpose(strip.codes);
+  if constexpr (RANGE == Range::SIGNED) strip.add_bias();
+  return strip;
+}
+
+template <class Group>
+TG_INLINE CodeStrip<Range::SMALL> with_run_scales(const u8* block, int part, Group group) {
+  const RunScales runs = {load<Four<u32>>(block)};
+  const Quad table = {runs.scales(false), runs.scales(true), runs.minimums(false), runs.minimums(true)};
+  const Words run = groups_of(part) / 2;
+  return make_strip<Range::SMALL>(group, runs.scale_unit() * to_reals(Ints(bytes_by_lane(table, run))),
+                                  runs.offset_unit() * to_reals(Ints(bytes_by_lane(table, run + 8))));
+}
+
+template <>
+struct Stream<Q4_K> : CodeSteps<Range::SMALL, Q4_K::BLOCK_BYTES> {
+  using Steps::Steps;
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const u8* block = bytes_at(step);
+    return with_run_scales(block, part, [&](int i) TG_LAMBDA {
+      return fields<4>(load_quarters(part, block + 16 + 16 * (i % 2), 32), 4 * (i / 2));
+    });
+  }
+};
+
+template <>
+struct Stream<Q5_K> : CodeSteps<Range::SMALL, Q5_K::BLOCK_BYTES> {
+  using Steps::Steps;
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const u8* block = bytes_at(step);
+    return with_run_scales(block, part, [&](int i) TG_LAMBDA {
+      const Words low = load_quarters(part, block + 48 + 16 * (i % 2), 32);
+      const Words high = repeat(load<Quad>(block + 16 + 16 * (i % 2))) >> groups_of(part) / 4 * 2;
+      return fields<4>(low, 4 * (i / 2)) | fields<1>(high, i / 2) << 4;
+    });
+  }
+};
+
+template <>
+struct Stream<Q6_K> : CodeSteps<Range::SMALL, Q6_K::BLOCK_BYTES> {
+  using Steps::Steps;
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const u8* block = bytes_at(step);
+    const Words shift = groups_of(part) & 4;
+    const Reals scale = load_f16(block + 208) * to_reals(load_i8s(block + 192 + part * LANES));
+    const auto group = [&](int i) TG_LAMBDA {
+      const Words low = load_quarters(part, [&](u32 quarter) TG_LAMBDA { return block + 64 * (quarter / 2) + 16 * i; });
+      const Words high =
+          load_quarters(part, [&](u32 quarter) TG_LAMBDA { return block + 128 + 32 * (quarter / 2) + 16 * (i % 2); });
+      return fields<4>(low >> shift, 0) | fields<2>(high >> shift, i & 2) << 4;
+    };
+    return make_strip<Range::SMALL>(group, scale, -32.0f * scale);
+  }
+};
+
+template <>
+struct Stream<Q8_0> : CodeSteps<Range::SIGNED, 8 * Q8_0::BLOCK_BYTES> {
+  using Steps::Steps;
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    constexpr int BLOCK = Q8_0::BLOCK_BYTES;
+    const u8* blocks = bytes_at(step);
+    typedef u16 Halves __attribute__((vector_size(16)));
+    Halves scales = {};
+    TG_UNROLL
+    for (int i = 0; i < LANES / 2; ++i) scales[i] = load<u16>(blocks + BLOCK * (part * LANES / 2 + i));
+    return make_strip<Range::SIGNED>(
+        [&](int i) TG_LAMBDA { return load_quarters(part, blocks + BLOCK * (i / 2) + 2 + 16 * (i % 2), 2 * BLOCK); },
+        reals_from_f16(halves_by_lane(Quad(scales), lane_numbers() / 2)));
+  }
+};
+
+template <>
+struct Stream<IQ4_XS> : CodeSteps<Range::SIGNED, IQ4_XS::BLOCK_BYTES> {
+  using Steps::Steps;
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const u8* block = bytes_at(step);
+    const Four<u32> values = iq4_values();
+    const Words table = repeat(Quad{values.at[0], values.at[1], values.at[2], values.at[3]});
+    const Words run = groups_of(part) / 2;
+    const Words scale = (load<u32>(block + 4) >> 4 * run & 15) | (load<u32>(block) >> (16 + 2 * run) & 3) << 4;
+    const auto group = [&](int i) TG_LAMBDA {
+      return shuffle_bytes(table, fields<4>(load_quarters(part, block + 8 + 16 * (i / 2), 32), 4 * (i % 2)));
+    };
+    return make_strip<Range::SIGNED>(group, load_f16(block) * to_reals(Ints(scale) - 32));
+  }
+};
+
+template <>
+struct Stream<Q8_PLANES> : CodeSteps<Range::SIGNED, 256> {
+  const u8* scales;
+
+  TG_INLINE Stream(Matrix m, int row) : Steps(m, row), scales(Q8_PLANES::scale_at(m, row, 0)) {}
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    return make_strip<Range::SIGNED>(
+        [&](int i) TG_LAMBDA { return load_quarters(part, bytes_at(step) + 16 * i, 64); },
+        reals_from_f16(halves_by_lane(load<Quad>(scales + 16 * step), groups_of(part) / 2)));
+  }
+};
+
+// The i-th group of each quarter, from nibbles in plain order.
+TG_INLINE Words plain_nibbles(const u8* packed, int part, int i) {
+  const Words twice = repeat(Quad{0x01010000, 0x03030202, 0x05050404, 0x07070606} + 8 * (i % 2) * EACH_BYTE);
+  const Words doubled = shuffle_bytes(load_quarters(part, packed + 16 * (i / 2), 32), twice);
+  return (doubled & 0x000f000f) | (doubled >> 4 & 0x0f000f00);
+}
+
+template <>
+struct Stream<INT4_G32> : CodeSteps<Range::SMALL, 128> {
+  const u8* scales;
+
+  TG_INLINE Stream(Matrix m, int row) : Steps(m, row), scales(INT4_G32::scale_at(m, row, 0)) {}
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const Reals scale = Reals(halves_by_lane(load<Quad>(scales + 16 * step), groups_of(part) / 2) << 16);
+    return make_strip<Range::SMALL>([&](int i) TG_LAMBDA { return plain_nibbles(bytes_at(step), part, i); }, scale,
+                                    -8.0f * scale);
+  }
+};
+
+// LANES bytes of E4M3, each divided by E4M3_OVER_F16.
+TG_INLINE Reals load_e4m3s(const u8* source) { return reals_from_f16(Words(load_i8s(source)) << 7 & 0xbf80); }
+
+template <>
+struct Stream<NVFP4> : CodeSteps<Range::SMALL, 128> {
+  const u8* scales;
+  float unit;
+
+  TG_INLINE Stream(Matrix m, int row) : Steps(m, row), scales(NVFP4::scale_at(m, row, 0)), unit(NVFP4::scale_unit(m)) {}
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const Words raised = repeat(Quad{0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608});  // doubled values + 12
+    const Reals scale = unit * load_e4m3s(scales + 16 * step + part * LANES);
+    return make_strip<Range::SMALL>(
+        [&](int i) TG_LAMBDA { return shuffle_bytes(raised, plain_nibbles(bytes_at(step), part, i)); }, scale,
+        -12.0f * scale);
+  }
+};
+
+template <int WEIGHT_BYTES>
+struct FloatSteps : Steps<FloatStrip, 64, 64 * WEIGHT_BYTES> {
+  using FloatSteps::Steps::Steps;
+
+  TG_INLINE const u8* part_at(u64 step, int part) const { return this->bytes_at(step) + WEIGHT_BYTES * LANES * part; }
+};
+
+template <>
+struct Stream<F32> : FloatSteps<4> {
+  using FloatSteps::FloatSteps;
+  TG_INLINE Strip strip(u64 step, int part) const { return {load<Reals>(part_at(step, part))}; }
+};
+
+template <>
+struct Stream<F16> : FloatSteps<2> {
+  using FloatSteps::FloatSteps;
+  TG_INLINE Strip strip(u64 step, int part) const { return {load_f16s(part_at(step, part))}; }
+};
+
+template <>
+struct Stream<BF16> : FloatSteps<2> {
+  using FloatSteps::FloatSteps;
+  TG_INLINE Strip strip(u64 step, int part) const { return {Reals(load_u16s(part_at(step, part)) << 16)}; }
+};
+
+template <>
+struct Stream<FP8_BLOCK> : FloatSteps<1> {
+  Matrix matrix;
+  int row;
+
+  TG_INLINE Stream(Matrix m, int row) : FloatSteps(m, row), matrix(m), row(row) {}
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const float scale = FP8_BLOCK::scale_at(matrix, row, step * STEP_COLUMNS) * E4M3_OVER_F16;
+    return {scale * load_e4m3s(part_at(step, part))};
+  }
+};
+
+}  // namespace
+}  // namespace tg
