@@ -191,6 +191,7 @@ def rotated(location):
         ({"hidden_size": None}, "has no hidden_size"),
         ({"hidden_size": "256"}, "hidden_size .* whole number"),
         ({"rms_norm_eps": math.nan}, "rms_norm_eps .* positive"),
+        ({"num_hidden_layers": 10**10}, "at most 1024"),
         ({"num_experts_per_tok": 5}, "5 of 4 experts"),
         ({"num_attention_heads_per_layer": [4]}, "2 items long"),
         ({"num_attention_heads_per_layer": [4, 5]}, "5 query heads"),

@@ -8,6 +8,8 @@ from pathlib import Path
 from tidegate.checkpoint.config import ModelConfig
 from tidegate.errors import TidegateError
 
+MAX_LAYERS = 1024  # far beyond any model; a damaged count must not exhaust memory
+
 
 class Family(Enum):
     """The values are both `model_type` in config.json and `general.architecture` in GGUF."""

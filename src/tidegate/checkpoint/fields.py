@@ -29,10 +29,12 @@ class Fields:
             raise self.invalid(key, f"of type {kind.__name__}")
         return value
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: float = math.inf) -> int:
         value = self._value(key, default)
         if type(value) is not int or value < least:
             raise self.invalid(key, f"a whole number of at least {least}")
+        if value > most:
+            raise self.invalid(key, f"at most {most}")
         return value
 
     def number(self, key: str, default: float | None = None, *, may_be_zero: bool = False) -> float:

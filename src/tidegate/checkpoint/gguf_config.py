@@ -1,6 +1,6 @@
 """The architecture, as GGUF metadata describes it."""
 
-from tidegate.checkpoint.blueprint import Blueprint, Family, yarn_attention_factor
+from tidegate.checkpoint.blueprint import MAX_LAYERS, Blueprint, Family, yarn_attention_factor
 from tidegate.checkpoint.config import LayerConfig, ModelConfig, Rope, Scoring, Yarn
 from tidegate.checkpoint.fields import Fields
 
@@ -62,7 +62,7 @@ def _laguna_layers(fields: Fields, head_dim: int) -> tuple[LayerConfig, ...]:
         dims = rope.count("dimension_count", head_dim)
         return LayerConfig(heads, None, Rope(dims, rope.number("freq_base"), _yarn(rope.under("scaling."))))
 
-    head_counts = fields.items("attention.head_count", int, length=fields.count("block_count"))
+    head_counts = fields.items("attention.head_count", int, length=fields.count("block_count", most=MAX_LAYERS))
     return tuple(layer(index, heads) for index, heads in enumerate(head_counts))
 
 
@@ -87,7 +87,7 @@ def _granite(fields: Fields, vocab: int, *, is_tied: bool) -> Blueprint:
     # The converter reorders the rows of q and k so that rotating pairs are neighbours.
     rope = Rope(fields.count("rope.dimension_count", head_dim), fields.number("rope.freq_base"), interleaved=True)
     config = ModelConfig(
-        layers=(LayerConfig(heads, None, rope),) * fields.count("block_count"),
+        layers=(LayerConfig(heads, None, rope),) * fields.count("block_count", most=MAX_LAYERS),
         vocab=vocab,
         hidden=hidden,
         kv_heads=fields.count("attention.head_count_kv", heads),

@@ -1,6 +1,6 @@
 """The architecture, as config.json describes it."""
 
-from tidegate.checkpoint.blueprint import Blueprint, Family, yarn_attention_factor
+from tidegate.checkpoint.blueprint import MAX_LAYERS, Blueprint, Family, yarn_attention_factor
 from tidegate.checkpoint.config import LayerConfig, ModelConfig, Rope, Scoring, Yarn
 from tidegate.checkpoint.fields import Fields
 
@@ -27,7 +27,7 @@ def _laguna(fields: Fields) -> Blueprint:
     fields.only("decoder_sparse_step", 1)
     fields.only("moe_apply_router_weight_on_input", False)
     fields.only("swa_attention_sink_enabled", False)
-    depth, head_dim = fields.count("num_hidden_layers"), fields.count("head_dim")
+    depth, head_dim = fields.count("num_hidden_layers", most=MAX_LAYERS), fields.count("head_dim")
     config = ModelConfig(
         layers=_laguna_layers(fields, depth, head_dim),
         vocab=fields.count("vocab_size"),
@@ -100,8 +100,9 @@ def _yarn(fields: Fields) -> Yarn:
 def _granite(fields: Fields) -> Blueprint:
     hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     head_dim = fields.count("head_dim", hidden // heads)
+    depth = fields.count("num_hidden_layers", most=MAX_LAYERS)
     config = ModelConfig(
-        layers=(LayerConfig(heads, None, _granite_rope(fields, head_dim)),) * fields.count("num_hidden_layers"),
+        layers=(LayerConfig(heads, None, _granite_rope(fields, head_dim)),) * depth,
         vocab=fields.count("vocab_size"),
         hidden=hidden,
         kv_heads=fields.count("num_key_value_heads", heads),
