@@ -10,7 +10,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Scratch memory is reused under several types, and sums of products are meant to fuse.
-add_compile_options(-Wall -Wextra -fno-strict-aliasing -ffp-contract=fast)
+add_compile_options(-Wall -Wextra -fno-strict-aliasing -ffp-contract=fast -fno-math-errno)
 
 set(KERNELS ${PROJECT_SOURCE_DIR}/src/tidegate/kernels)
 set(SOURCES ${KERNELS}/native/cpu)
@@ -29,8 +29,9 @@ add_custom_command(
   DEPENDS ${KERNELS}/tables.py)
 add_custom_target(tables DEPENDS tables.h)
 
-add_library(tidegate_cpu MODULE
-  ${SOURCES}/exports.cpp ${SOURCES}/library.cpp ${SOURCES}/mailbox_server.cpp ${SOURCES}/pool.cpp)
+set(LIBRARY_SOURCES attention.cpp exports.cpp library.cpp mailbox_server.cpp pool.cpp small_steps.cpp)
+list(TRANSFORM LIBRARY_SOURCES PREPEND ${SOURCES}/)
+add_library(tidegate_cpu MODULE ${LIBRARY_SOURCES})
 target_link_libraries(tidegate_cpu PRIVATE Threads::Threads)
 
 # Only the kernels get an instruction set's flags, so the library loads on any processor and chooses there.

@@ -6,10 +6,13 @@ import pytest
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
+from torch.nn.utils.rnn import pad_sequence
 
 from tidegate.kernels.cpu_library import CpuLibrary, instruction_sets
 from tidegate.kernels.formats import Format
-from tidegate.kernels.layout import FfnLayout
+from tidegate.kernels.layout import PAGE_TOKENS, FfnLayout, KvLayout
+from tidegate.kernels.operands import PROMPT_BLOCK_ROWS, TRANSIENT, KvLayer, Rows
+from tidegate.kernels.twins import write_page
 from weights import ffn_weights
 
 FLOAT_FORMATS = {Format.F32, Format.F16, Format.BF16, Format.FP8_BLOCK}
@@ -41,3 +44,31 @@ def ffn_twin(x: Tensor, network: Tensor, layout: FfnLayout) -> Tensor:
 def worst_row_error(found: Tensor, expected: Tensor) -> float:
     """Relative to each row's length. NaN, which fails every comparison, if any value is."""
     return ((found.double() - expected).norm(dim=-1) / expected.double().norm(dim=-1)).max().item()
+
+
+def filled_layer(layout: KvLayout, lengths: list[int], window: int | None) -> KvLayer:
+    """The second of two layers, with sequences of these lengths on shuffled pages. All other bytes read as NaN."""
+    page_counts = [-(-length // PAGE_TOKENS) for length in lengths]
+    pages = torch.randperm(sum(page_counts), generator=torch.Generator().manual_seed(0))
+    entries = 2 * layout.nbytes * pages + TRANSIENT * (pages % 3 == 0)
+    table = pad_sequence(list(entries.split(page_counts)), batch_first=True)
+    pool = torch.full((2 * layout.nbytes * len(pages),), 255, dtype=torch.uint8)
+    kv = KvLayer(pool, table, layout.nbytes, layout, window)
+    for sequence, length in enumerate(lengths):
+        for page, places in enumerate((torch.arange(length) % PAGE_TOKENS).split(PAGE_TOKENS)):
+            entry = int(table[sequence, page])
+            write_page(kv, entry, places, normal(2, layout.heads, len(places), layout.head_dim, seed=entry))
+    return kv
+
+
+def rows_of(step: list[tuple[int, int, int]]) -> Rows:
+    """From runs of (sequence, first position, count), of which those with one row come first."""
+    positions, sequences, blocks = [], [], []
+    for sequence, first, count in step:
+        if count > 1:
+            starts = range(0, count, PROMPT_BLOCK_ROWS)
+            blocks += [(len(positions) + start, min(PROMPT_BLOCK_ROWS, count - start)) for start in starts]
+        positions += range(first, first + count)
+        sequences += [sequence] * count
+    singles = sum(count == 1 for *_, count in step)
+    return Rows(torch.tensor(positions), torch.tensor(sequences), singles, torch.tensor(blocks) if blocks else None)

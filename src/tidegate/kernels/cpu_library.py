@@ -1,27 +1,26 @@
 """The native CPU library, behind checks of every type and shape that it relies on."""
 
-import ctypes
 import itertools
 import weakref
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from ctypes import byref, c_double, c_uint64, c_void_p
 from functools import cache
-from pathlib import Path
 
 import torch
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from tidegate.errors import TidegateError
+from tidegate.kernels import cpu_bindings as c
 from tidegate.kernels.formats import Format
-from tidegate.kernels.layout import FfnLayout
+from tidegate.kernels.layout import FfnLayout, KvType
+from tidegate.kernels.operands import HeadNorms, KvLayer, Rotation, Router, Rows, Update
 
 # As in `native/mailbox.h`.
 MAILBOX_PAIRS = 512
 MAILBOX_BYTES = 6528
 
-LIBRARY_PATH = Path(__file__).with_name("libtidegate_cpu.so")
-
+F32, I64 = torch.float32, torch.int64
+_KV_TYPE_IDS = {KvType.BF16: 0, KvType.FP8: 1, KvType.INT8: 2}
 _PLANE_COLUMNS = {
     Format.FP8_BLOCK: 16,
     Format.INT4_G32: 32,
@@ -36,6 +35,7 @@ class CpuLibrary:
     """Arithmetic on a pool of `threads` threads, of which the caller is one. Calls from several threads take turns.
 
     Weights that are integer codes meet activations rounded to 8 bits in groups of 16; other weights meet them in fp32.
+    Methods with no description of their own do what their namesakes in `twins.py` do.
     """
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
@@ -46,7 +46,7 @@ class CpuLibrary:
         if threads < 1:
             raise ValueError(f"the library needs at least one thread, not {threads}")
         self._handle = c_void_p()
-        _raise_failure(_native().tg_open(threads, usable.index(self.instruction_set), byref(self._handle)))
+        _raise_failure(c.native().tg_open(threads, usable.index(self.instruction_set), byref(self._handle)))
         self._served_tensors: list[Tensor] = []
         self._release = weakref.finalize(self, _release, self._handle, self._served_tensors)
 
@@ -57,45 +57,104 @@ class CpuLibrary:
     def linear(self, x: Tensor, data: Tensor, format: Format, rows: int, out: Tensor) -> None:
         """out [T, rows] = x [T, columns] times the transposed matrix. The rows of `out` may lie any distance apart."""
         tokens, columns = x.shape
-        _check("x", x, torch.float32, (tokens, columns))
-        _check_matrix(data, format, rows, columns)
-        _check("out", out, torch.float32, (tokens, rows), strided_rows=True)
-        matrix = data.data_ptr(), format.value, rows, columns
-        self._call("tg_linear", x.data_ptr(), tokens, *matrix, out.data_ptr(), out.stride(0))
+        matrix = _matrix(data, format, rows, columns)
+        target = _columns("out", out, tokens, rows)
+        self._call("tg_linear", _address("x", x, F32, tokens, columns), tokens, *matrix, target.data, target.stride)
 
     def expand(self, data: Tensor, format: Format, rows: int, columns: int, row_ids: Tensor, out: Tensor) -> None:
         """out [T, columns] = the matrix's rows `row_ids` [T]."""
         count = row_ids.numel()
-        _check_matrix(data, format, rows, columns)
-        _check("row_ids", row_ids, torch.int64, (count,))
-        _check("out", out, torch.float32, (count, columns))
-        self._call("tg_expand", data.data_ptr(), format.value, rows, columns, row_ids.data_ptr(), count, out.data_ptr())
+        ids, target = _address("row_ids", row_ids, I64, count), _address("out", out, F32, count, columns)
+        self._call("tg_expand", *_matrix(data, format, rows, columns), ids, count, target)
 
     def ffn(self, x: Tensor, layout: FfnLayout, addresses: Tensor, tokens: Tensor, out: Tensor) -> None:
         """out[p] = down(silu(gate(v)) * up(v)), for v = x[tokens[p]] and the network at host address addresses[p].
 
         The caller keeps those networks in memory. Pairs with the same address share one pass over it.
         """
-        rows, pairs = x.shape[0], addresses.numel()
-        _check("x", x, torch.float32, (rows, layout.hidden))
-        _check("addresses", addresses, torch.int64, (pairs,))
-        _check("tokens", tokens, torch.int64, (pairs,))
-        _check("out", out, torch.float32, (pairs, layout.hidden))
-        work = addresses.data_ptr(), tokens.data_ptr(), pairs
-        self._call("tg_ffn", x.data_ptr(), rows, _native_layout(layout), *work, out.data_ptr())
+        rows, count = x.shape[0], addresses.numel()
+        source, target = _address("x", x, F32, rows, layout.hidden), _address("out", out, F32, count, layout.hidden)
+        pairs = _address("addresses", addresses, I64, count), _address("tokens", tokens, I64, count), count
+        self._call("tg_ffn", source, rows, _ffn_layout(layout), *pairs, target)
+
+    def add_norm(self, residual: Tensor, update: Update | None, weight: Tensor, eps: float, out: Tensor) -> None:
+        tokens, hidden = residual.shape
+        _check_multiple("a norm", 16, hidden)
+        addend = c.Update(update.scale if update else 0.0)
+        if update and update.dense is not None:
+            addend.dense = _address("dense", update.dense, F32, tokens, hidden)
+        if update and update.parts is not None and update.shares is not None:
+            addend.top_k = top_k = update.shares.shape[1]
+            addend.parts = _address("parts", update.parts, F32, tokens, top_k, hidden)
+            addend.shares = _address("shares", update.shares, F32, tokens, top_k)
+        stream = _address("residual", residual, F32, tokens, hidden), tokens, hidden
+        norm = _address("weight", weight, F32, hidden), eps
+        self._call("tg_add_norm", *stream, addend, *norm, _address("out", out, F32, tokens, hidden))
+
+    def choose_experts(self, logits: Tensor, router: Router, ids: Tensor, shares: Tensor) -> None:
+        """The part of `route` that follows the product: from [T, E] to two of [T, K]."""
+        tokens, experts = logits.shape
+        if not 0 < router.top_k <= experts:
+            raise ValueError(f"cannot choose {router.top_k} of {experts} experts")
+        bias = None if router.bias is None else _address("bias", router.bias, F32, experts)
+        rule = c.Router(bias, experts, router.top_k, router.is_softmax, router.softcap or 0.0, router.scale)
+        chosen = _address("ids", ids, I64, tokens, router.top_k), _address("shares", shares, F32, tokens, router.top_k)
+        self._call("tg_choose_experts", _address("logits", logits, F32, tokens, experts), tokens, rule, *chosen)
+
+    def rotate_and_store(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        rows: Rows,
+        kv: KvLayer,
+        out: Tensor,
+    ) -> None:
+        (q, k, v), (tokens, heads, _) = qkv, out.shape
+        head_dim, kv_width = kv.layout.head_dim, kv.layout.heads * kv.layout.head_dim
+        projections = c.Projections(
+            _columns("q", q, tokens, heads * head_dim),
+            _columns("k", k, tokens, kv_width),
+            _columns("v", v, tokens, kv_width),
+            query_heads=heads,
+        )
+        if norms:
+            projections.q_norm = _address("q's norm", norms.q, F32, head_dim)
+            projections.k_norm = _address("k's norm", norms.k, F32, head_dim)
+            projections.eps = norms.eps
+        turn = c.Rotation(
+            _address("cos", rotation.cos, F32, tokens, head_dim),
+            _address("sin", rotation.sin, F32, tokens, head_dim),
+            _address("partners", rotation.partners, torch.int32, head_dim),
+        )
+        target = _address("out", out, F32, tokens, heads, head_dim)
+        self._call("tg_rotate_and_store", projections, turn, _rows(rows, tokens), _pages(kv), target)
+
+    def attend(self, q: Tensor, gate: Tensor | None, scale: float, rows: Rows, kv: KvLayer, out: Tensor) -> None:
+        (tokens, heads, _), head_dim = q.shape, kv.layout.head_dim
+        if heads == 0 or heads % kv.layout.heads:
+            raise ValueError(f"{heads} query heads do not share {kv.layout.heads} key-value heads evenly")
+        queries = c.Queries(_address("q", q, F32, tokens, heads, head_dim), heads=heads, scale=scale)
+        if gate is not None:
+            queries.gates_per_head = 1 if gate.shape[-1] == heads else head_dim
+            queries.gate = _columns("gate", gate, tokens, heads * queries.gates_per_head)
+        target = _address("out", out, F32, tokens, heads * head_dim)
+        self._call("tg_attend", queries, _rows(rows, tokens), _pages(kv), target)
 
     def serve(self, mailbox: Tensor, x: Tensor, out: Tensor, layouts: Sequence[FfnLayout]) -> None:
         """Until `close`, answer each job posted in `mailbox` with `ffn`, from a native thread."""
         rows, hidden = x.shape
-        _check("mailbox", mailbox, torch.uint8, (MAILBOX_BYTES,))
-        _check("x", x, torch.bfloat16, (rows, hidden))
-        _check("out", out, torch.float32, (MAILBOX_PAIRS, hidden))
-        if mailbox.data_ptr() % 64:
+        box = _address("mailbox", mailbox, torch.uint8, MAILBOX_BYTES)
+        source, target = (
+            _address("x", x, torch.bfloat16, rows, hidden),
+            _address("out", out, F32, MAILBOX_PAIRS, hidden),
+        )
+        if box % 64:
             raise ValueError("the mailbox must start on a cache line")
         if {layout.hidden for layout in layouts} != {hidden}:
             raise ValueError(f"there must be at least one layout, and each must be as wide as x, {hidden}")
-        table = (_FfnLayout * len(layouts))(*map(_native_layout, layouts))
-        self._call("tg_serve", mailbox.data_ptr(), x.data_ptr(), rows, out.data_ptr(), table, len(layouts))
+        table = (c.FfnLayout * len(layouts))(*map(_ffn_layout, layouts))
+        self._call("tg_serve", box, source, rows, target, table, len(layouts))
         self._served_tensors.extend([mailbox, x, out])
 
     def served(self) -> tuple[int, float]:
@@ -107,12 +166,12 @@ class CpuLibrary:
     def _call(self, function: str, *arguments: object) -> None:
         if not self._handle:
             raise RuntimeError("the CPU library is closed")
-        _raise_failure(getattr(_native(), function)(self._handle, *arguments))
+        _raise_failure(getattr(c.native(), function)(self._handle, *arguments))
 
 
 def instruction_sets() -> list[str]:
     """Those that the library has for this processor, the fastest first."""
-    names = map(_native().tg_instruction_set, itertools.count())
+    names = map(c.native().tg_instruction_set, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
@@ -123,38 +182,8 @@ def column_multiple(format: Format) -> int:
     return _PLANE_COLUMNS[format]
 
 
-class _FfnLayout(ctypes.Structure):
-    _fields_ = (
-        *[(name, c_int) for name in ("hidden", "width", "gate", "up", "down")],
-        *[(name, c_uint64) for name in ("up_offset", "down_offset", "bytes")],
-    )
-
-
-@cache
-def _native() -> ctypes.CDLL:
-    if not LIBRARY_PATH.exists():
-        raise TidegateError(f"{LIBRARY_PATH.name} has not been built: run `./run`, or install with `pip install .`")
-    library = ctypes.CDLL(str(LIBRARY_PATH))
-    address, layout = c_void_p, POINTER(_FfnLayout)
-    signatures: dict[str, list[type]] = {
-        "tg_instruction_set": [c_int],
-        "tg_open": [c_int, c_int, address],
-        "tg_close": [address],
-        "tg_linear": [address, address, c_int, address, c_int, c_int, c_int, address, c_int64],
-        "tg_expand": [address, address, c_int, c_int, c_int, address, c_int, address],
-        "tg_ffn": [address, address, c_int, layout, address, address, c_int, address],
-        "tg_serve": [address, address, address, c_int, address, layout, c_int],
-        "tg_served": [address, address, address],
-    }
-    for name, parameters in signatures.items():
-        function = getattr(library, name)
-        function.argtypes = parameters
-        function.restype = None if name == "tg_close" else c_char_p
-    return library
-
-
 def _release(handle: c_void_p, served_tensors: list[Tensor]) -> None:
-    _native().tg_close(handle)
+    c.native().tg_close(handle)
     handle.value = None
     served_tensors.clear()
 
@@ -164,32 +193,69 @@ def _raise_failure(message: bytes | None) -> None:
         raise RuntimeError(message.decode())
 
 
-@cache
-def _native_layout(layout: FfnLayout) -> _FfnLayout:
-    _matrix_bytes(layout.gate, layout.width, layout.hidden)
-    _matrix_bytes(layout.up, layout.width, layout.hidden)
-    _matrix_bytes(layout.down, layout.hidden, layout.width)
-    formats = layout.gate.value, layout.up.value, layout.down.value
-    return _FfnLayout(layout.hidden, layout.width, *formats, layout.up_offset, layout.down_offset, layout.nbytes)
+def _address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous {dtype} {list(shape)} on the CPU, not {_described(tensor)}")
+    return tensor.data_ptr()
+
+
+def _columns(name: str, tensor: Tensor, *shape: int) -> c.Columns:
+    if tensor.dtype != F32 or tensor.shape != shape or not tensor.is_cpu or (shape[1] > 1 and tensor.stride(1) != 1):
+        raise ValueError(
+            f"{name} must be {F32} {list(shape)} on the CPU with contiguous rows, not {_described(tensor)}"
+        )
+    return c.Columns(tensor.data_ptr(), tensor.stride(0))
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())} on {tensor.device}"
+
+
+def _check_multiple(what: str, multiple: int, columns: int) -> None:
+    if columns <= 0 or columns % multiple:
+        raise ValueError(f"{what} needs a multiple of {multiple} columns, not {columns}")
 
 
 @cache
 def _matrix_bytes(format: Format, rows: int, columns: int) -> int:
     """Refuses a shape that the format cannot have."""
-    if columns <= 0 or columns % column_multiple(format):
-        raise ValueError(f"{format.name} needs a multiple of {column_multiple(format)} columns, not {columns}")
+    _check_multiple(format.name, column_multiple(format), columns)
     return format.nbytes(rows, columns)
 
 
-def _check_matrix(data: Tensor, format: Format, rows: int, columns: int) -> None:
+def _matrix(data: Tensor, format: Format, rows: int, columns: int) -> tuple[int, int, int, int]:
     """The matrix is the start of `data`, which may go on."""
-    _check("data", data, torch.uint8, (max(_matrix_bytes(format, rows, columns), data.numel()),))
-    if data.data_ptr() % 2:
+    address = _address("data", data, torch.uint8, max(_matrix_bytes(format, rows, columns), data.numel()))
+    if address % 2:
         raise ValueError("a matrix must start at an even address")
+    return address, format.value, rows, columns
 
 
-def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], strided_rows: bool = False) -> None:
-    dense = tensor.is_contiguous() or (strided_rows and tensor.stride(-1) == 1)
-    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu or not dense:
-        found = f"{tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())} on {tensor.device}"
-        raise ValueError(f"{name} must be contiguous {dtype} {list(shape)} on the CPU, not {found}")
+@cache
+def _ffn_layout(layout: FfnLayout) -> c.FfnLayout:
+    _matrix_bytes(layout.gate, layout.width, layout.hidden)
+    _matrix_bytes(layout.up, layout.width, layout.hidden)
+    _matrix_bytes(layout.down, layout.hidden, layout.width)
+    formats = layout.gate.value, layout.up.value, layout.down.value
+    return c.FfnLayout(layout.hidden, layout.width, *formats, layout.up_offset, layout.down_offset, layout.nbytes)
+
+
+def _rows(rows: Rows, count: int) -> c.Rows:
+    blocks = 0 if rows.blocks is None else rows.blocks.shape[0]
+    return c.Rows(
+        _address("positions", rows.positions, I64, count),
+        _address("sequences", rows.sequences, I64, count),
+        None if rows.blocks is None else _address("blocks", rows.blocks, I64, blocks, 2),
+        count,
+        rows.singles,
+        blocks,
+    )
+
+
+def _pages(kv: KvLayer) -> c.Pages:
+    layout, pool_bytes, (sequences, width) = kv.layout, kv.pool.numel(), kv.table.shape
+    _check_multiple("a head", 16, layout.head_dim)
+    pool = _address("pool", kv.pool, torch.uint8, pool_bytes), pool_bytes
+    table = _address("table", kv.table, I64, sequences, width), sequences, width
+    shape = layout.heads, layout.head_dim, _KV_TYPE_IDS[layout.type]
+    return c.Pages(*pool, *table, kv.offset, layout.nbytes, *shape, kv.window or 0)

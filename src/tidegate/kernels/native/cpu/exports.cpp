@@ -1,4 +1,4 @@
-// The C functions that cpu_library.py calls. Those that can fail return a message, or null on success.
+// The C functions that cpu_bindings.py declares. Those that can fail return a message, or null on success.
 #include <memory>
 #include <stdexcept>
 
@@ -58,6 +58,26 @@ TG_EXPORT const char* tg_expand(Handle* handle, const u8* data, int format, int 
 TG_EXPORT const char* tg_ffn(Handle* handle, const float* x, int rows, const FfnLayout* layout, const u64* addresses,
                              const i64* tokens, int pairs, float* out) {
   return failure_of([&] { handle->library.ffn(x, rows, *layout, {pairs, addresses, tokens}, out); });
+}
+
+TG_EXPORT const char* tg_rotate_and_store(Handle* handle, const Projections* x, const Rotation* rotation,
+                                          const Rows* rows, const Pages* pages, float* q_out) {
+  return failure_of([&] { handle->library.rotate_and_store(*x, *rotation, *rows, *pages, q_out); });
+}
+
+TG_EXPORT const char* tg_attend(Handle* handle, const Queries* queries, const Rows* rows, const Pages* pages,
+                                float* out) {
+  return failure_of([&] { handle->library.attend(*queries, *rows, *pages, out); });
+}
+
+TG_EXPORT const char* tg_add_norm(Handle* handle, float* residual, int tokens, int hidden, const Update* update,
+                                  const float* weight, float eps, float* out) {
+  return failure_of([&] { handle->library.add_norm(residual, tokens, hidden, *update, weight, eps, out); });
+}
+
+TG_EXPORT const char* tg_choose_experts(Handle* handle, const float* logits, int tokens, const Router* router, i64* ids,
+                                        float* shares) {
+  return failure_of([&] { handle->library.choose_experts(logits, tokens, *router, ids, shares); });
 }
 
 TG_EXPORT const char* tg_serve(Handle* handle, Mailbox* mailbox, const u16* x, int rows, float* out,

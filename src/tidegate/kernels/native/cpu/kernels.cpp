@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with TG_KERNELS naming the table that it defines.
 #include "kernels.h"
 
+#include "attend.h"
 #include "multiply.h"
 
 namespace tg {
@@ -18,7 +19,7 @@ constexpr FormatKernels FORMAT_KERNELS[] = {{Formats::ID, HAS_CODES<Formats>, mu
 
 template <class... Formats>
 constexpr Kernels kernels_for(FormatList<Formats...>) {
-  return {FORMAT_KERNELS<Formats...>, sizeof...(Formats), quantize, activate};
+  return {FORMAT_KERNELS<Formats...>, sizeof...(Formats), quantize, activate, attend};
 }
 
 }  // namespace

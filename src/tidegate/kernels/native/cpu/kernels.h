@@ -2,7 +2,7 @@
 // Every kernel runs on the calling thread.
 #pragma once
 
-#include "../formats/base.h"
+#include "pages.h"
 
 namespace tg {
 
@@ -31,6 +31,26 @@ struct Product {
   float* const* outputs;
 };
 
+// Some rows' queries for one key-value head, against that head's keys from position `start` up to `end`.
+// The arrays begin at the first of those rows and hold every head.
+struct AttentionTask {
+  const float* q;
+  float scale;
+  int rows, group, head;  // `group` query heads share the head
+  int sequence, first_position;
+  int start, end;
+  float* out;
+  float* log_sums;  // each softmax's logarithmic denominator, wanted where other tasks have the other keys
+};
+
+// Heads are padded to the widest register tile.
+constexpr int attention_width(int head_dim) { return (head_dim + 63) / 64 * 64; }
+
+// Two widened pages; for each query, its own copy, its result, a page of scores and three numbers.
+constexpr u64 attention_bytes(int queries, int head_dim) {
+  return sizeof(float) * (2 * (PAGE_TOKENS + queries) * attention_width(head_dim) + queries * (PAGE_TOKENS + 3));
+}
+
 struct FormatKernels {
   int id;
   bool has_codes;
@@ -43,6 +63,7 @@ struct Kernels {
   int format_count;
   void (*quantize)(const float* values, int columns, u8* quantized);
   void (*activate)(float* gate, const float* up, int columns);  // gate = silu(gate) * up
+  void (*attend)(const Pages& pages, const AttentionTask& task, u8* scratch);
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;

@@ -17,8 +17,6 @@ constexpr int WAVE_PAIRS = 1024;
 // Below this, quantizing rows on the calling thread is quicker than handing them out.
 constexpr int ROWS_PER_TASK = 4;
 
-int divide_up(int count, int size) { return (count + size - 1) / size; }
-
 void check_indices(const i64* indices, int count, int limit, const char* what) {
   for (int i = 0; i < count; ++i) {
     if (indices[i] >= 0 && indices[i] < limit) continue;

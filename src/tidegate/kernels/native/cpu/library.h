@@ -3,33 +3,35 @@
 #pragma once
 
 #include "kernels.h"
+#include "operands.h"
 #include "pool.h"
 #include "scratch.h"
 
 namespace tg {
 
-// `FfnLayout` of layout.py, with formats as their ids.
-struct FfnLayout {
-  int hidden, width;
-  int gate, up, down;
-  u64 up_offset, down_offset, bytes;
-};
-
-// Pair p is row tokens[p] of the input and the network at addresses[p].
-struct Pairs {
-  int count;
-  const u64* addresses;
-  const i64* tokens;
-};
+inline int divide_up(int count, int size) { return (count + size - 1) / size; }
+void add_scaled(float* sum, float scale, const float* values, int count);
+void rms_norm(const float* x, const float* weight, float eps, int count, float* out);  // of a multiple of 16
 
 class Library {
  public:
   Library(int threads, const Kernels& kernels) : kernels_(kernels), pool_(threads), thread_scratch_(threads) {}
 
+  // library.cpp
   void linear(const float* x, int tokens, int format, Matrix weights, float* out, i64 out_stride);
   void expand(int format, Matrix weights, const i64* row_ids, int count, float* out);
   // Returns the number of distinct networks.
   int ffn(const float* x, int tokens, const FfnLayout& layout, Pairs pairs, float* out);
+
+  // attention.cpp
+  void rotate_and_store(const Projections& x, const Rotation& rotation, const Rows& rows, const Pages& pages,
+                        float* q_out);
+  void attend(const Queries& queries, const Rows& rows, const Pages& pages, float* out);
+
+  // small_steps.cpp
+  void add_norm(float* residual, int tokens, int hidden, const Update& update, const float* weight, float eps,
+                float* out);
+  void choose_experts(const float* logits, int tokens, const Router& router, i64* ids, float* shares);
 
   void keep_awake(bool awake) { pool_.keep_awake(awake); }
 
@@ -45,6 +47,12 @@ class Library {
     int first, count;
   };
 
+  // Consecutive rows of one sequence, and the keys that one task shows them.
+  struct Span {
+    int first_row, rows;
+    int start, end;
+  };
+
   const FormatKernels& format_kernels(int id) const;
   void reserve_for_each_thread(u64 bytes);
   template <class Task>
@@ -53,6 +61,7 @@ class Library {
   void prepare_inputs(const float* x, int columns, bool quantize);
   int sort_into_batches(Pairs pairs);
   void run_batches(const Batch* first, const Batch* end, const FfnLayout& layout, Pairs pairs, float* out);
+  void cut_into_spans(const Rows& rows, const Pages& pages, int task_rows);
 
   const Kernels& kernels_;
   Pool pool_;
@@ -60,8 +69,9 @@ class Library {
 
   // The state of the call whose turn it is, kept so that a decode step allocates nothing.
   std::vector<Scratch> thread_scratch_;
-  Scratch quantized_x_, inner_, quantized_inner_;
-  std::vector<int> used_tokens_, order_;
+  Scratch quantized_x_, inner_, quantized_inner_, partials_;
+  std::vector<int> used_tokens_, order_, first_spans_;
+  std::vector<Span> spans_;
   std::vector<Batch> batches_;
   std::vector<Input> token_inputs_, inputs_;
   std::vector<float*> outputs_;

@@ -14,7 +14,7 @@ constexpr bool HAS_CODES = std::is_same_v<decltype(Format::read(Matrix{}, 0, 0))
 
 TG_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
-// Calls `function` with `count`, from 1 to FEW_TOKENS, as a compile-time constant.
+// Calls `function` with `count`, from 1 to LIMIT, as a compile-time constant.
 template <int LIMIT = FEW_TOKENS, class Function>
 TG_INLINE void with_constant(int count, Function function) {
   if (count == LIMIT) {
@@ -162,7 +162,7 @@ void unpack_floats(Matrix weights, int row, FloatStrip* strips) {
 template <class Format>
 void multiply(const Product& product, int first_row, int end_row, u8* panel) {
   using RowStream = Stream<Format>;
-  if constexpr (RowStream::EXISTS) {
+  if constexpr (RowStream::EXISTS && (SHUFFLES_ARE_FAST || !HAS_CODES<Format>)) {
     if (product.weights.columns % RowStream::STEP_COLUMNS == 0) {
       if (product.tokens > FEW_TOKENS) {
         return multiply_in_panels(product, first_row, end_row, panel, unpack_stream<RowStream>);

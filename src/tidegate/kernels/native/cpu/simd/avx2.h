@@ -6,6 +6,7 @@
 namespace tg {
 namespace {
 
+constexpr bool SHUFFLES_ARE_FAST = true;
 constexpr int REGISTERS = 16;
 constexpr u32 SIGNED_BIAS = 0;
 
@@ -48,6 +49,12 @@ TG_INLINE Ints dot(const Words (&codes)[4], const Words (&activations)[4]) {
 }
 
 TG_INLINE Reals larger(Reals a, Reals b) { return _mm256_max_ps(a, b); }
+
+TG_INLINE float largest(Reals values) {
+  __m128 peaks = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
+  peaks = _mm_max_ps(peaks, _mm_movehl_ps(peaks, peaks));
+  return _mm_max_ss(peaks, _mm_movehdup_ps(peaks))[0];
+}
 
 TG_INLINE float total(Reals values) {
   __m128 sums = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);

@@ -13,6 +13,7 @@
 namespace tg {
 namespace {
 
+constexpr bool SHUFFLES_ARE_FAST = true;
 constexpr int REGISTERS = 32;
 constexpr u32 SIGNED_BIAS = 128;  // VNNI multiplies unsigned bytes by signed ones
 
@@ -49,6 +50,7 @@ TG_INLINE Ints dot(const Words (&codes)[4], const Words (&activations)[4]) {
 }
 
 TG_INLINE Reals larger(Reals a, Reals b) { return _mm512_max_ps(a, b); }
+TG_INLINE float largest(Reals values) { return _mm512_reduce_max_ps(values); }
 TG_INLINE float total(Reals values) { return _mm512_reduce_add_ps(values); }
 
 }  // namespace

@@ -6,6 +6,7 @@
 namespace tg {
 namespace {
 
+constexpr bool SHUFFLES_ARE_FAST = true;
 constexpr int REGISTERS = 32;
 constexpr u32 SIGNED_BIAS = 0;
 
@@ -42,6 +43,7 @@ TG_INLINE Ints dot(const Words (&codes)[4], const Words (&activations)[4]) {
 }
 
 TG_INLINE Reals larger(Reals a, Reals b) { return Reals(vmaxq_f32(float32x4_t(a), float32x4_t(b))); }
+TG_INLINE float largest(Reals values) { return vmaxvq_f32(float32x4_t(values)); }
 TG_INLINE float total(Reals values) { return vaddvq_f32(float32x4_t(values)); }
 
 }  // namespace

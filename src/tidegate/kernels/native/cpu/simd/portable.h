@@ -4,6 +4,7 @@
 namespace tg {
 namespace {
 
+constexpr bool SHUFFLES_ARE_FAST = false;
 constexpr int REGISTERS = 16;
 // What `dot` needs added to signed codes beforehand.
 constexpr u32 SIGNED_BIAS = 0;
@@ -55,6 +56,11 @@ TG_INLINE Ints dot(const Words (&codes)[4], const Words (&activations)[4]) {
 }
 
 TG_INLINE Reals larger(Reals a, Reals b) { return a > b ? a : b; }
+TG_INLINE float largest(Reals values) {
+  const Reals pairs = larger(values, Reals{values[2], values[3]});
+  return pairs[0] > pairs[1] ? pairs[0] : pairs[1];
+}
+
 TG_INLINE float total(Reals values) { return (values[0] + values[2]) + (values[1] + values[3]); }
 
 }  // namespace
