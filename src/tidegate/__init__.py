@@ -1,3 +1,20 @@
 """An inference engine and server for the Laguna models."""
 
+from typing import TYPE_CHECKING
+
+from tidegate.errors import TidegateError
+
+if TYPE_CHECKING:
+    from tidegate.llm import LLM
+
+__all__ = ["LLM", "TidegateError"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    """`LLM` is imported on first use, so that the command line starts at once."""
+    if name != "LLM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tidegate.llm import LLM
+
+    return LLM

@@ -20,7 +20,7 @@ def argument_types(parameters: dict[str, Any], key: str) -> Types:
 
 def is_string(types: Types, start: str) -> bool:
     """Whether a value that begins like this is a string however it goes on, so that it can be streamed."""
-    return types == {"string"} or _PLAIN_TEXT.match(start) is not None
+    return types == frozenset({"string"}) or _PLAIN_TEXT.match(start) is not None
 
 
 def argument_json(types: Types, text: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
+Mode = Literal["auto", "none", "required"]
 
 
 def new_id(prefix: str) -> str:
@@ -48,7 +49,7 @@ def qualified(namespace: str | None, name: str) -> str:
 
 @dataclass(frozen=True)
 class ToolChoice:
-    mode: Literal["auto", "none", "required"] = "auto"
+    mode: Mode = "auto"
     names: tuple[str, ...] | None = None  # the tools that may be called; None is all of them
     parallel: bool = True
 

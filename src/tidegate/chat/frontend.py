@@ -3,7 +3,7 @@
 import itertools
 import logging
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tidegate.chat.conversation import Conversation, Message
@@ -45,7 +45,7 @@ class Defaults:
     template: str | None = None
 
 
-@cache
+@lru_cache(maxsize=64)
 def warn_once(message: str) -> None:
     logging.getLogger("tidegate").warning(message)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Literal
 
 from tidegate.chat.conversation import Call, Message, new_id
 from tidegate.chat.loops import watch_answer, watch_reasoning
@@ -27,21 +28,32 @@ class Ending(Enum):
 
 
 @dataclass
-class Draft:
-    """A tool call, possibly unfinished."""
+class Block:
+    """A run of reasoning or of text, or one tool call."""
 
-    name: str
-    id: str = field(default_factory=lambda: new_id("call_"))
-    pieces: list[CallArguments] = field(default_factory=list)
-    is_finished: bool = False
+    kind: Literal["reasoning", "text", "call"]
+    name: str = ""
+    id: str = field(default_factory=lambda: new_id(""))
+    parts: list[str] = field(default_factory=list)
+    raw_parts: list[str] = field(default_factory=list)
+    is_open_call: bool = False
 
     @property
-    def arguments(self) -> str:
-        return "".join(piece.json for piece in self.pieces)
+    def text(self) -> str:
+        """For a call, its arguments as JSON."""
+        return "".join(self.parts)
 
     @property
     def raw(self) -> str:
-        return "".join(piece.raw for piece in self.pieces)
+        """A call's values as the model wrote them."""
+        return "".join(self.raw_parts)
+
+    @property
+    def call_id(self) -> str:
+        return f"call_{self.id}"
+
+
+Placed = tuple[Block, Piece]  # a piece, and the block that it went into
 
 
 class Reply:
@@ -60,41 +72,41 @@ class Reply:
         self.request = request
         self.vocabulary = vocabulary
         self.tokens: list[Token] = []
+        self.blocks: list[Block] = []
         self.cached_tokens = 0
         self.reasoning_tokens = 0
         self.ending: Ending | None = None
         self.started = self.first_token_at = self.last_token_at = time.perf_counter()
-        self._pieces: list[Piece] = []
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = parser
         self._stops = StopStrings(stop)
         self._loops = (watch_answer(), watch_reasoning()) if stop_loops else None
         self._one_call = one_call
         self._on_end = on_end
-        self.drafts: list[Draft] = []
 
     @property
     def reasoning(self) -> str:
-        return "".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning))
+        return "".join(block.text for block in self.blocks if block.kind == "reasoning")
 
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self._pieces if isinstance(piece, Text))
+        return "".join(block.text for block in self.blocks if block.kind == "text")
 
     @property
-    def calls(self) -> list[Draft]:
-        return [draft for draft in self.drafts if draft.is_finished]
+    def calls(self) -> list[Block]:
+        """Without one that was cut off."""
+        return [block for block in self.blocks if block.kind == "call" and not block.is_open_call]
 
     @property
     def message(self) -> Message:
-        calls = tuple(Call(call.id, call.name, call.arguments) for call in self.calls)
+        calls = tuple(Call(call.call_id, call.name, call.text) for call in self.calls)
         return Message("assistant", self.text, self.reasoning, calls)
 
     @property
     def stop_string(self) -> str | None:
         return self._stops.found
 
-    def add(self, token: Token) -> list[Piece]:
+    def add(self, token: Token) -> list[Placed]:
         self.last_token_at = time.perf_counter()
         if not self.tokens:
             self.first_token_at = self.last_token_at
@@ -124,25 +136,33 @@ class Reply:
         elif ending is not None:
             pieces += self._stops.flush()
 
-        self._keep(pieces)
+        placed = [(self._place(piece), piece) for piece in pieces]
         if ending is not None:
             self._end(ending)
-        return pieces
+        return placed
 
-    def _keep(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if isinstance(piece, Text | Reasoning):
-                self._pieces.append(piece)
-            elif isinstance(piece, CallStart):
-                self.drafts.append(Draft(piece.name))
-            elif isinstance(piece, CallArguments):
-                self.drafts[-1].pieces.append(piece)
-            else:
-                self.drafts[-1].is_finished = True
+    def _place(self, piece: Piece) -> Block:
+        blocks = self.blocks
+        match piece:
+            case Text() | Reasoning():
+                kind: Literal["text", "reasoning"] = "text" if isinstance(piece, Text) else "reasoning"
+                if not blocks or blocks[-1].kind != kind:
+                    blocks.append(Block(kind))
+                blocks[-1].parts.append(piece.text)
+            case CallStart():
+                blocks.append(Block("call", piece.name, is_open_call=True))
+            case CallArguments():
+                blocks[-1].parts.append(piece.json)
+                blocks[-1].raw_parts.append(piece.raw)
+            case CallEnd():
+                blocks[-1].is_open_call = False
+        return blocks[-1]
 
     def _end(self, ending: Ending) -> None:
-        if ending is Ending.STOP and self.drafts:
-            ending = Ending.TOOL_CALLS if self.drafts[-1].is_finished else Ending.LENGTH
+        if ending is Ending.STOP and self.blocks and self.blocks[-1].is_open_call:
+            ending = Ending.LENGTH
+        elif ending is Ending.STOP and self.calls:
+            ending = Ending.TOOL_CALLS
         self.ending = ending
         if self._on_end is not None:
             self._on_end(self.message)

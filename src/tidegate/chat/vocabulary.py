@@ -78,7 +78,8 @@ class Vocabulary:
         """An agent resends its whole history every turn, and 256K tokens take a second to encode: so remember."""
         if (known := self._runs.get(text)) is None:
             encoding = self._plain.encode_batch([text])[0]
-            known = encoding.ids, [encoding.char_to_token(end.end()) for end in _MESSAGE_END.finditer(text)]
+            ends = (encoding.char_to_token(end.end()) for end in _MESSAGE_END.finditer(text))
+            known = encoding.ids, [end for end in ends if end is not None]
             self._run_characters += len(text)
             if self._run_characters > _REMEMBERED_CHARACTERS:
                 self._runs, self._run_characters = {}, len(text)

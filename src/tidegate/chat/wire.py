@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tidegate.chat.conversation import Call, Conversation, Message, Role, Tool, ToolChoice, qualified
+from tidegate.chat.conversation import Call, Conversation, Message, Mode, Role, Tool, ToolChoice, qualified
 from tidegate.chat.options import Fields
 from tidegate.errors import TidegateError
 
@@ -17,6 +17,7 @@ ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
+_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 _TEXT_PARTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
 _THOUGHT_PARTS = {"thinking", "reasoning", "redacted_thinking"}
 
@@ -88,19 +89,21 @@ def unwrap(entry: Json, where: str) -> tuple[str, Function]:
 
 
 def tool_choice_of(given: str | Json, parallel: bool) -> ToolChoice:
-    if isinstance(given, str):
-        given = {"type": given}
-    kind, references = given.get("type"), None
-    if kind == "allowed_tools":
-        allowed = _AllowedTools.read(given.get(kind, given), "tool_choice")
-        kind, references = allowed.mode, allowed.tools
-    elif kind not in ("auto", "none", "required"):
-        kind, references, parallel = "required", [given], False
-    if references is None:
-        return ToolChoice(kind, None, parallel)
-    functions = [unwrap(reference, "tool_choice")[1] for reference in references]
-    names = tuple(qualified(function.namespace, function.name) for function in functions)
-    return ToolChoice(kind if names or kind == "required" else "none", names, parallel)
+    choice = {"type": given} if isinstance(given, str) else given
+    if (kind := choice.get("type")) == "allowed_tools":
+        allowed = _AllowedTools.read(choice.get(kind, choice), "tool_choice")
+        names = tuple(map(_chosen_name, allowed.tools))
+        return ToolChoice(allowed.mode if names or allowed.mode == "required" else "none", names, parallel)
+    if kind in (None, "function", "custom"):
+        return ToolChoice("required", (_chosen_name(choice),), parallel=False)
+    if not isinstance(kind, str) or kind not in _MODES:
+        raise TidegateError(f"tool_choice {kind!r} cannot be met; use auto, none, required or one of your functions.")
+    return ToolChoice(_MODES[kind], None, parallel)
+
+
+def _chosen_name(reference: Json) -> str:
+    function = unwrap(reference, "tool_choice")[1]
+    return qualified(function.namespace, function.name)
 
 
 class _AllowedTools(Fields):

@@ -29,8 +29,9 @@ class Parser(argparse.ArgumentParser):
         )
 
     @property
-    def flags(self) -> list[str]:
-        return list(self._option_string_actions)
+    def arities(self) -> dict[str, int]:
+        """How many values each flag takes."""
+        return {flag: int(action.nargs != 0) for flag, action in self._option_string_actions.items()}
 
     def error(self, message: str) -> NoReturn:
         raise TidegateError(f"{message}; see {self.prog} --help")

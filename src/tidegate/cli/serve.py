@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from tidegate.cli.dropin import translate
 from tidegate.cli.flags import Parser, add_engine_flags, json_object, number, settings_from
 from tidegate.engine.process import EngineProcess, Loader, load_engine
 from tidegate.engine.settings import Settings
@@ -17,7 +18,10 @@ from tidegate.server.settings import ServerSettings
 
 def main(arguments: list[str], load: Loader = load_engine) -> int:
     parser = _parser()
-    given = vars(parser.parse_args(arguments))
+    translated = translate(arguments, parser.arities)
+    given = vars(parser.parse_args(translated.arguments))
+    for note in translated.notes:
+        _say(note)
     if "model" not in given:
         from tidegate.checkpoint.hub import DEFAULT_MODEL
 

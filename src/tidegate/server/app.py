@@ -1,6 +1,7 @@
 """The routes."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -14,8 +15,9 @@ from starlette.routing import Route
 from tidegate.errors import TidegateError
 from tidegate.server import tokens
 from tidegate.server.access import Access
+from tidegate.server.anthropic import messages
 from tidegate.server.errors import Refusal, error_response
-from tidegate.server.openai import chat, completions
+from tidegate.server.openai import chat, completions, responses
 from tidegate.server.service import Model, Service
 from tidegate.server.writer import Json, Writer
 
@@ -27,6 +29,10 @@ def create_app(service: Service) -> Starlette:
         routes=[
             _generating("/v1/completions", completions.interpret),
             _generating("/v1/chat/completions", chat.interpret),
+            _generating("/v1/responses", responses.interpret),
+            _generating("/v1/messages", messages.interpret),
+            _answering("/v1/responses/input_tokens", responses.count_tokens),
+            _answering("/v1/messages/count_tokens", messages.count_tokens),
             _answering("/tokenize", tokens.tokenize),
             _answering("/detokenize", tokens.detokenize),
             _answering("/apply-template", tokens.apply_template),
@@ -80,7 +86,10 @@ def _card(service: Service) -> Json:
         "object": "model",
         "created": service.started,
         "owned_by": "tidegate",
+        "type": "model",  # from here to the context is what the Anthropic SDK expects
         "display_name": name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        "lifecycle": "active",
         **dict.fromkeys(("max_model_len", "context_length", "context_window", "max_input_tokens"), context),
         "meta": {"n_ctx": context},
     }

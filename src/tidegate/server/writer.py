@@ -5,8 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from tidegate.chat.pieces import Piece
-from tidegate.chat.reply import Reply
+from tidegate.chat.pieces import CallArguments, CallEnd, Reasoning, Text
+from tidegate.chat.reply import Block, Placed, Reply
 from tidegate.engine.messages import Token
 from tidegate.server.errors import Refusal
 
@@ -43,10 +43,48 @@ class Writer(ABC):
         """A real event that says nothing: some clients' timeouts ignore comments."""
 
     @abstractmethod
-    def delta(self, token: Token, pieces: list[Piece]) -> str: ...
+    def delta(self, token: Token, pieces: list[Placed]) -> str: ...
 
     @abstractmethod
     def closing(self) -> str: ...
 
     @abstractmethod
     def failure(self, error: Refusal) -> str: ...
+
+
+class BlockWriter(Writer):
+    """For the protocols that announce each block, fill it and close it."""
+
+    def __init__(self, reply: Reply, model: str, streams: bool) -> None:
+        super().__init__(reply, model, streams)
+        self.index = -1  # of the block being written
+        self._open: Block | None = None
+
+    @abstractmethod
+    def block_start(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def block_delta(self, block: Block, text: str, raw: str) -> str: ...
+
+    @abstractmethod
+    def block_end(self, block: Block) -> str: ...
+
+    def delta(self, token: Token, pieces: list[Placed]) -> str:
+        events = ""
+        for block, piece in pieces:
+            if block is not self._open:
+                events += self.end_open_block()
+                self.index, self._open = self.index + 1, block
+                events += self.block_start(block)
+            match piece:
+                case Text() | Reasoning():
+                    events += self.block_delta(block, piece.text, piece.text)
+                case CallArguments():
+                    events += self.block_delta(block, piece.json, piece.raw)
+                case CallEnd():
+                    events += self.end_open_block()
+        return events
+
+    def end_open_block(self) -> str:
+        block, self._open = self._open, None
+        return "" if block is None else self.block_end(block)

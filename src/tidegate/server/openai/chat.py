@@ -2,7 +2,7 @@
 
 from tidegate.chat.conversation import Tool
 from tidegate.chat.pieces import CallArguments, CallStart, Piece, Reasoning, Text
-from tidegate.chat.reply import Draft, Reply
+from tidegate.chat.reply import Block, Placed, Reply
 from tidegate.chat.wire import Chat
 from tidegate.engine.messages import Token
 from tidegate.server.openai.chunks import ChunkedBody, ChunkWriter
@@ -42,7 +42,7 @@ class ChatWriter(ChunkWriter):
         if reasoning := reply.reasoning:
             message |= _both_names(reasoning)
         if reply.calls:
-            message["tool_calls"] = [self._call(call, call.arguments, call.raw) for call in reply.calls]
+            message["tool_calls"] = [self._call(call, call.text, call.raw) for call in reply.calls]
         return {"message": message, "logprobs": self._logprobs(reply.tokens)}
 
     def empty_choice(self) -> Json:
@@ -51,14 +51,14 @@ class ChatWriter(ChunkWriter):
     def opening(self) -> str:
         return self.chunk({"delta": {"role": "assistant", "content": ""}})
 
-    def delta(self, token: Token, pieces: list[Piece]) -> str:
-        choices: list[Json] = [{"delta": delta} for piece in pieces if (delta := self._delta(piece))]
+    def delta(self, token: Token, pieces: list[Placed]) -> str:
+        choices: list[Json] = [{"delta": delta} for placed in pieces if (delta := self._delta(*placed))]
         if logprobs := self._logprobs([token]):
             choices = choices or [self.empty_choice()]
             choices[0]["logprobs"] = logprobs
         return "".join(map(self.chunk, choices))
 
-    def _delta(self, piece: Piece) -> Json | None:
+    def _delta(self, block: Block, piece: Piece) -> Json | None:
         match piece:
             case Text():
                 return {"content": piece.text}
@@ -66,8 +66,8 @@ class ChatWriter(ChunkWriter):
                 return _both_names(piece.text)
             case CallStart():
                 self._index += 1
-                call = self._call(self.reply.drafts[self._index], "", "")
-            case CallArguments() if self.reply.drafts[self._index].name in self._custom:
+                call = self._call(block, "", "")
+            case CallArguments() if block.name in self._custom:
                 call = {"custom": {"input": piece.raw}}
             case CallArguments():
                 call = {"function": {"arguments": piece.json}}
@@ -75,10 +75,10 @@ class ChatWriter(ChunkWriter):
                 return None
         return {"tool_calls": [{"index": self._index, **call}]}
 
-    def _call(self, call: Draft, arguments: str, raw: str) -> Json:
+    def _call(self, call: Block, arguments: str, raw: str) -> Json:
         if call.name in self._custom:
-            return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": raw}}
-        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+            return {"id": call.call_id, "type": "custom", "custom": {"name": call.name, "input": raw}}
+        return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
         return None if self.reply.request.logprobs is None else {"content": [self.scored(token) for token in tokens]}

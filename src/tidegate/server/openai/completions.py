@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, StrictInt, field_validator
 
-from tidegate.chat.pieces import Piece, Text
-from tidegate.chat.reply import Reply
+from tidegate.chat.pieces import Text
+from tidegate.chat.reply import Placed, Reply
 from tidegate.engine.messages import MAX_LOGPROBS, Token
 from tidegate.server.openai.chunks import ChunkedBody, ChunkWriter
 from tidegate.server.service import Model
@@ -62,8 +62,8 @@ class CompletionWriter(ChunkWriter):
     def opening(self) -> str:
         return ""  # benchmarks take the first chunk for the first token
 
-    def delta(self, token: Token, pieces: list[Piece]) -> str:
-        text = "".join(piece.text for piece in pieces if isinstance(piece, Text))
+    def delta(self, token: Token, pieces: list[Placed]) -> str:
+        text = "".join(piece.text for _, piece in pieces if isinstance(piece, Text))
         return self.chunk({"text": text, "logprobs": self._logprobs([token])})
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:

@@ -1,0 +1,119 @@
+"""The engine in the caller's own process, for work that needs no server."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tidegate.chat.conversation import Call
+from tidegate.chat.frontend import Defaults, Frontend
+from tidegate.chat.options import Options
+from tidegate.chat.reply import Reply
+from tidegate.chat.wire import Chat
+from tidegate.checkpoint.hub import DEFAULT_MODEL, locate
+from tidegate.checkpoint.open import read_text
+from tidegate.engine.messages import Failed, Prefilled, Token
+from tidegate.engine.process import load_engine
+from tidegate.engine.settings import Settings
+from tidegate.errors import TidegateError
+from tidegate.kernels.layout import KvType
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    reasoning: str
+    tool_calls: tuple[Call, ...]  # each with an id, a name, and its arguments as JSON
+    finish_reason: str  # stop, tool_calls, length or repetition
+    tokens: list[Token]  # each with an id and, given `top_logprobs`, a logprob and its alternatives
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class LLM:
+    """`settings` are the fields of `Settings`, and `options` those of `Options`. Not for use from several threads.
+
+    with LLM("model.gguf", context=8192) as llm:
+        print(llm.chat([{"role": "user", "content": "Hello"}], max_tokens=64).text)
+    """
+
+    def __init__(self, model: str | Path = DEFAULT_MODEL, **settings: Any) -> None:
+        if "kv_type" in settings:
+            settings["kv_type"] = KvType(settings["kv_type"])
+        if "cache_dir" in settings:
+            settings["cache_dir"] = settings["cache_dir"] and Path(settings["cache_dir"])
+        chosen = Settings(locate(str(model)), **settings)
+        assets = read_text(chosen.model)
+        self._engine = load_engine(chosen, logging.getLogger("tidegate").info, lambda done, total: None)
+        self._frontend = Frontend(assets, Defaults(), self._engine.context, self._engine.vocab)
+
+    def generate(self, prompts: Sequence[str | list[int]], **options: Any) -> list[Output]:
+        """Continues each prompt, which is text or token ids. They run as one batch."""
+        if isinstance(prompts, str) or any(isinstance(prompt, int) for prompt in prompts):
+            raise TidegateError("generate takes a list of prompts; put this one in a list")
+        _refuse_unknown(options, set(Options.model_fields))
+        chosen = Options.read(options)
+        return self._run([self._frontend.complete(prompt, chosen) for prompt in prompts])
+
+    def chat(self, messages: list[dict[str, Any]], **options: Any) -> Output:
+        """Messages and further options, such as `tools` and `enable_thinking`, are those of OpenAI's chat format."""
+        _refuse_unknown(options, {*Options.model_fields, *Chat.model_fields})
+        chat = Chat.read(options | {"messages": messages})
+        chosen = Options.read({"thinking_budget": chat.budget} | options)
+        return self._run([self._frontend.chat(chat.conversation(), chosen)])[0]
+
+    def close(self) -> None:
+        """Writes the cache folder, if there is one."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, replies: list[Reply]) -> list[Output]:
+        unfinished = {reply.request.id: reply for reply in replies}
+        try:
+            for reply in replies:
+                self._engine.submit(reply.request)
+            while unfinished:
+                for event in self._engine.step():
+                    if event.request in unfinished:
+                        self._take(event, unfinished)
+        finally:
+            for request in unfinished:
+                self._engine.cancel(request)
+        return [_output(reply) for reply in replies]
+
+    def _take(self, event: Prefilled | Token | Failed, unfinished: dict[int, Reply]) -> None:
+        reply = unfinished[event.request]
+        match event:
+            case Prefilled():
+                reply.cached_tokens = event.cached
+            case Failed():
+                raise TidegateError(event.reason)
+            case Token():
+                reply.add(event)
+                if reply.ending is not None:
+                    self._engine.cancel(event.request)  # a stop string ends it before the engine would
+                    del unfinished[event.request]
+
+
+def _refuse_unknown(options: dict[str, Any], known: set[str]) -> None:
+    if unknown := sorted(options.keys() - known):
+        raise TidegateError(f"{unknown[0]} is not an option; use one of {', '.join(sorted(known - {'messages'}))}")
+
+
+def _output(reply: Reply) -> Output:
+    assert reply.ending is not None
+    return Output(
+        text=reply.text,
+        reasoning=reply.reasoning,
+        tool_calls=reply.message.calls,
+        finish_reason=reply.ending.value,
+        tokens=reply.tokens,
+        prompt_tokens=len(reply.request.prompt),
+        cached_tokens=reply.cached_tokens,
+    )

@@ -1,0 +1,113 @@
+"""A Messages request, read as a conversation."""
+
+import re
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field
+
+from tidegate.chat.conversation import Call, Conversation, Message, Tool, ToolChoice
+from tidegate.chat.frontend import warn_once
+from tidegate.chat.options import Fields, Options
+from tidegate.chat.wire import Content, Effort, Json, Part, ResponseFormat, arguments_text, message_of, role_of
+
+# Claude Code stamps this line anew for every request, which would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+
+
+class _Block(Part):
+    id: str = ""
+    name: str = ""
+    input: object = Field(default={})
+    tool_use_id: str | None = None
+    content: "str | list[_Block] | Json" = ""
+    is_error: bool = False
+    source: Json | str = ""
+
+    def part(self) -> Part:
+        """A document of plain text is text."""
+        if isinstance(self.source, dict) and self.source.get("type") == "text":
+            return Part(text=str(self.source.get("data", "")))
+        return self
+
+    def result(self) -> Message:
+        content = self.content
+        parts: Content = [block.part() for block in content] if isinstance(content, list) else arguments_text(content)
+        result = message_of("tool", parts, self.tool_use_id)
+        return replace(result, content="Error") if self.is_error and not result.content else result
+
+
+class _Turn(Fields):
+    role: str
+    content: str | list[_Block] = ""
+
+    def messages(self, where: str) -> list[Message]:
+        """The results in a user's turn are messages of their own, and go before its text."""
+        role = role_of(self.role, where)
+        if isinstance(self.content, str):
+            return [Message(role, self.content)]
+        results = [block.result() for block in self.content if block.type == "tool_result"]
+        uses = [block for block in self.content if block.type == "tool_use" and role == "assistant"]
+        rest = [block.part() for block in self.content if block.type != "tool_result" and block not in uses]
+        calls = tuple(Call(use.id, use.name, arguments_text(use.input)) for use in uses)
+        return results if results and not rest else [*results, replace(message_of(role, rest), calls=calls)]
+
+
+class _Tool(Fields):
+    name: str = Field(min_length=1)
+    type: str = "custom"
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), parallel=False)
+        return ToolChoice("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+
+
+class _OutputConfig(Fields):
+    format: ResponseFormat | None = None
+
+
+class Body(Options):
+    messages: list[_Turn]
+    system: Content | None = None
+    tools: list[_Tool] = Field(default=[])
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: Effort = Effort()
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: ResponseFormat = ResponseFormat()
+    chat_template_kwargs: Json = Field(default={})
+    stream: bool = False
+
+    def conversation(self) -> Conversation:
+        messages = [
+            message for index, turn in enumerate(self.messages) for message in turn.messages(f"messages.{index}")
+        ]
+        last = messages[-1] if messages else None
+        if last is not None and self.system not in (None, []):
+            system = message_of("system", self.system)
+            messages.insert(0, replace(system, content=_BILLING_LINE.sub("", system.content)))
+        return Conversation(
+            messages=messages,
+            tools=[Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools if _is_offered(tool)],
+            tool_choice=self.tool_choice.choice(),
+            answer_schema=(self.output_config.format or self.output_format).answer_schema,
+            thinking=self.thinking.thinking,
+            template_arguments=self.chat_template_kwargs,
+            ending="continue" if last is not None and last.role == "assistant" and not last.calls else "new turn",
+        )
+
+
+def _is_offered(tool: _Tool) -> bool:
+    """Agents send Anthropic's own tools with every request, so refusing them would refuse everything."""
+    if tool.type != "custom" and tool.input_schema is None:
+        warn_once(f"The model is not offered the hosted tool {tool.type!r}, which only Anthropic can define or run.")
+        return False
+    return True
