@@ -11,8 +11,7 @@ LINE_EVERY_S = 5
 
 
 class LoadingDisplay:
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
         self._bar = Progress("Loading", *columns, console=self._console, transient=True)
@@ -32,7 +31,7 @@ class LoadingDisplay:
                 self._console.print(f"Loading: {done / 2**30:.1f} of {total / 2**30:.1f} GiB")
             case Ready(context):
                 self.close()
-                self._console.print(f"Ready at {self._url}, with {context} tokens of context")
+                self._console.print(f"Ready, with {context} tokens of context")
 
     def close(self) -> None:
         if self._bar.live.is_started:

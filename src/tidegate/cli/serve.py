@@ -17,11 +17,7 @@ from tidegate.server.settings import ServerSettings
 
 
 def main(arguments: list[str], load: Loader = load_engine) -> int:
-    parser = _parser()
-    translated = translate(arguments, parser.arities)
-    given = vars(parser.parse_args(translated.arguments))
-    for note in translated.notes:
-        _say(note)
+    given = parse(arguments)
     if "model" not in given:
         from tidegate.checkpoint.hub import DEFAULT_MODEL
 
@@ -34,6 +30,16 @@ def main(arguments: list[str], load: Loader = load_engine) -> int:
     with _listen(settings) as listener, closing(EngineProcess(given["model"], engine_settings, load)) as process:
         _serve(listener, process, settings, given)
     return 0
+
+
+def parse(arguments: list[str]) -> dict[str, Any]:
+    """The flags that were given, under the names of the fields that they set."""
+    parser = _parser()
+    translated = translate(arguments, parser.arities)
+    given = vars(parser.parse_args(translated.arguments))
+    for note in translated.notes:
+        _say(note)
+    return given
 
 
 def _serve(listener: socket.socket, process: EngineProcess, settings: ServerSettings, given: dict[str, Any]) -> None:
@@ -50,7 +56,8 @@ def _serve(listener: socket.socket, process: EngineProcess, settings: ServerSett
     thinking = {"enable_thinking": given["thinking"] == "on"} if "thinking" in given else {}
     defaults = Defaults(Options.read(given), given.get("template_arguments", {}) | thinking, given.get("template"))
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    with closing(LoadingDisplay(f"http://{host}:{listener.getsockname()[1]}")) as display:
+    _say(f"Listening at http://{host}:{listener.getsockname()[1]}")
+    with closing(LoadingDisplay()) as display:
         serve(listener, process, settings, defaults, display.show)
 
 

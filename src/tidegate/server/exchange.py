@@ -13,6 +13,7 @@ from tidegate.engine.messages import Failed, Prefilled, Token
 from tidegate.server.errors import Refusal, error_response
 from tidegate.server.writer import Writer
 
+HEARTBEAT_S = 5.0  # a stream is never silent for much longer
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -21,14 +22,11 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
-    def __init__(
-        self, engine: EngineClient, writer: Writer, heartbeat_s: float, on_end: Callable[[Reply], None]
-    ) -> None:
+    def __init__(self, engine: EngineClient, writer: Writer, on_end: Callable[[Reply], None]) -> None:
         super().__init__()
         self._engine = engine
         self._writer = writer
         self._reply = writer.reply
-        self._heartbeat_s = heartbeat_s
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,7 +36,7 @@ class Exchange(Response):
             leaving = asyncio.ensure_future(receive())  # the body has been read, so all that can come is a disconnect
             try:
                 while not (answering.done() or leaving.done()):
-                    await asyncio.wait((answering, leaving), timeout=self._heartbeat_s, return_when="FIRST_COMPLETED")
+                    await asyncio.wait((answering, leaving), timeout=HEARTBEAT_S, return_when="FIRST_COMPLETED")
                     inbox.wake()
                 if answering.done():
                     answering.result()
@@ -65,7 +63,7 @@ class Exchange(Response):
         written_at = await write(self._writer.opening())
         try:
             async for events in self._progress(inbox):
-                if events or time.monotonic() - written_at > self._heartbeat_s / 2:
+                if events or time.monotonic() - written_at > HEARTBEAT_S / 2:
                     written_at = await write(events or self._writer.heartbeat())
             await write(self._writer.closing(), more=False)
         except Refusal as failure:

@@ -13,7 +13,7 @@ from tidegate.checkpoint.open import read_text
 from tidegate.engine.client import EngineClient
 from tidegate.engine.process import Announced, EngineProcess, Loading, Located, Ready
 from tidegate.server.app import create_app
-from tidegate.server.service import Model, Service
+from tidegate.server.service import Model, Service, log
 from tidegate.server.settings import ServerSettings
 
 News = Callable[[Announced | Loading | Ready], None]
@@ -37,6 +37,8 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get a proper error, not a broken connection."""
+        if self._service.engine.open_requests and self._service.engine.failure is None:
+            log.info("Finishing %d open requests", self._service.engine.open_requests)
         reason = "The server is shutting down; try again."
         asyncio.get_running_loop().call_later(self._service.settings.drain_s, self._service.engine.fail_all, reason)
         await super().shutdown(sockets)

@@ -54,7 +54,7 @@ class Service:
         writer = await self.read(request, interpret)
         if self.engine.open_requests >= self.settings.max_requests:
             raise Refusal(429, f"{self.settings.max_requests} requests are open already; try again shortly.")
-        return Exchange(self.engine, writer, self.settings.heartbeat_s, self._record)
+        return Exchange(self.engine, writer, self._record)
 
     def _record(self, reply: Reply) -> None:
         self.metrics.count(reply)

@@ -12,4 +12,3 @@ class ServerSettings:
     allowed_origins: tuple[str, ...] = ()
     max_requests: int = 512  # running or waiting
     drain_s: float = 30.0
-    heartbeat_s: float = 5.0  # a stream is never silent for much longer

@@ -1,0 +1,95 @@
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from tidegate.cli.flags import settings_from
+from tidegate.cli.serve import parse
+from tidegate.engine.settings import Settings
+from tidegate.errors import TidegateError
+from tidegate.kernels.layout import KvType
+
+
+def given(line):
+    return parse(shlex.split(line))
+
+
+def test_every_setting_has_a_flag():
+    line = (
+        "m --device cpu -c 4K --kv-cache-dtype fp8 --fit-target 1 --max-sequences 2 --threads 3 "
+        "--expert-cache-percent 4 --cpu-share 0.5 --cache-ram 6 --cache-dir d --cache-dir-size 7"
+    )
+    assert set(given(line)) == {field.name for field in fields(Settings)}
+    assert settings_from(Settings, given(line)) == Settings(
+        "m", "cpu", 4096, KvType.FP8, 1, 2, 3, 4, 0.5, 6, Path("d"), 7
+    )
+
+
+def test_a_llama_server_line_is_honoured_or_explained(capsys):
+    line = "-fa -m a.gguf -c 0 -ngl 99 -cmoe --fit on -ub 512 -ctk q8_0 -ctv q8_0 -np 2 --temp 0.6 -n -1 --jinja -t 4"
+    assert given(line) == {
+        "model": "a.gguf",
+        "port": 8080,
+        "kv_type": KvType.INT8,
+        "max_sequences": 2,
+        "temperature": 0.6,
+        "max_tokens": -1,
+        "threads": 4,
+    }
+    said = capsys.readouterr().err
+    assert all(flag in said for flag in ("-fa", "-ngl", "-cmoe", "--fit", "-ub", "--jinja"))
+    assert given("--port 9 -m a.gguf -ngl 0") == {"model": "a.gguf", "port": 9, "device": "cpu"}
+
+
+def test_a_vllm_line_is_honoured_or_explained(capsys):
+    line = """owner/repo --max_model_len=16k --served-model-name x -tp 1 --reasoning-parser poolside_v1
+        --default-chat-template-kwargs '{"enable_thinking": true}' --speculative-config '{"method": "dflash"}'
+        --override-generation-config '{"top_p": 0.9, "max_new_tokens": 5}'"""
+    assert given(line) == {
+        "model": "owner/repo",
+        "context": 16000,
+        "model_name": "x",
+        "template_arguments": {"enable_thinking": True},
+        "top_p": 0.9,
+        "max_tokens": 5,
+    }
+    assert "--speculative-config (tidegate has no speculative decoding" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("m --max-modle-len 5", "did you mean --max-model-len"),
+        ("m --zzzzzz", "unknown flag --zzzzzz"),
+        ("m --tensor-parallel-size 4", "one GPU"),
+        ("m -ctk q4_0", "q4_0 cannot be honoured"),
+        ("m -ctk q8_0 -ctv f16", "one type"),
+        ("m --tool-call-parser hermes", "poolside_v1"),
+        ("m --rope-scale 4", "--rope-scale"),
+        ("m --port", "needs a value"),
+        ("m --port 70000", "65535"),
+        ("m --api-key ''", "empty"),
+        ("m --chat-template /absent", "chat template"),
+        ("m n", "unrecognized"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(line, said):
+    with pytest.raises(TidegateError, match=said):
+        given(line)
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["serve", "--help"]])
+def test_help_imports_neither_torch_nor_the_server(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "tidegate", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "tidegate" in result.stdout
+    assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {"torch", "uvicorn"}
+
+
+def test_the_server_never_imports_torch():
+    subprocess.run(
+        [sys.executable, "-c", "import sys, tidegate.server.run; assert 'torch' not in sys.modules"], check=True
+    )
