@@ -1,0 +1,59 @@
+"""Where tensors live and work runs. This is the CPU, where everything is done by the time a call returns."""
+
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Download = Callable[[], NDArray[Any]]
+FILL_BYTES = 32 * 2**20  # `fill` is quickest for up to this many
+
+
+class Device:
+    torch_device = torch.device("cpu")
+    is_gpu = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
+
+    def zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return self.empty(dtype, *shape).zero_()
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        out = self.empty(torch.from_numpy(array).dtype, *array.shape)
+        self.upload(array, out)
+        return out
+
+    def upload(self, array: NDArray[Any], out: Tensor) -> None:
+        """For small arrays. The caller may change `array` at once."""
+        out.copy_(torch.from_numpy(array))
+
+    def download(self, tensor: Tensor) -> Download:
+        """Takes the tensor as the work so far will leave it. Calling the result waits for that."""
+        return tensor.clone().numpy
+
+    def fill(self, target: Tensor, read_into: Callable[[NDArray[Any]], None]) -> None:
+        """Has `read_into` write the bytes of `target`, and waits. Threads may call this at once."""
+        read_into(target.numpy())
+
+    def replayable(self, work: Callable[[], None]) -> Callable[[], None]:
+        """`work` must read and write the same tensors every time. It may be run once here."""
+        return work
+
+    def synchronize(self) -> None:
+        pass
+
+
+def host_memory(nbytes: int) -> Tensor:
+    """Zeroed, and in huge pages where the system grants them: those pin faster and miss the TLB less."""
+    mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a kernel built without them
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8)

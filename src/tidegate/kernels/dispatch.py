@@ -1,0 +1,59 @@
+"""The expert cache's tables on the GPU, and launches of the kernels that keep them: `dispatch.cu` and `fetch.cu`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tidegate.kernels.gpu import GpuKernels
+from tidegate.kernels.gpu_device import Gpu
+from tidegate.kernels.products import NARROW_TILE, Tiles
+
+# Each is a struct of `dispatch.cu`, held on the GPU as int64.
+PLACE = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot")])  # where one expert is
+SLOT = np.dtype([(name, np.int64) for name in ("address", "owner")])
+STATE = np.dtype([(name, np.int64) for name in ("clock", "cpu_percent", "hits", "fetches", "on_cpu")])
+NOTHING = -1  # as a place's slot, or a slot's owner
+NEVER = np.iinfo(np.int64).max  # as the time of a slot's last use: the cache does not hold this slot now
+
+THREADS = 512
+FETCH_BLOCKS = 32  # enough to fill PCIe 5, and few enough to leave the GPU to the experts that are present
+
+
+@dataclass(frozen=True)
+class SlotTable:
+    """The slots for experts of one size."""
+
+    slots: Tensor
+    used_at: Tensor
+
+
+@dataclass(frozen=True)
+class Misses:
+    tiles: Tiles  # of the pairs whose experts `copies` brings
+    copies: Tensor
+    handed: Tensor  # for each pair, its expert's host address if the CPU is to compute it, else 0
+
+
+def dispatch(
+    ops: GpuKernels, ids: Tensor, first_place: int, places: Tensor, state: Tensor, table: SlotTable | None
+) -> tuple[Tiles, Misses | None]:
+    """Groups pairs by expert. Without a table, every expert must be on the card."""
+    count, take = ids.numel(), ops.workspace.take
+    present = Tiles(take(torch.int64, count, 2), take(torch.int32, count), NARROW_TILE)
+    misses, cached = None, [None] * 6
+    if table:
+        fetched = Tiles(take(torch.int64, count, 2), present.pairs, NARROW_TILE)
+        misses = Misses(fetched, take(torch.int64, 1 + 2 * count), take(torch.int64, count))
+        cached = [table.slots, table.used_at, len(table.used_at), fetched.table, misses.copies, misses.handed]
+    threads = THREADS if table or count > 32 else 32
+    assert count <= threads
+    constants = {"CACHED": table is not None, "THREADS": threads, "TILE_TOKENS": NARROW_TILE}
+    arguments = ids, count, first_place, places, present.pairs, present.table, state, *cached
+    ops.gpu.run_cuda("dispatch", constants, (1, 1), threads, *arguments)
+    return present, misses
+
+
+def fetch(gpu: Gpu, misses: Misses, expert_bytes: int) -> None:
+    gpu.run_cuda("fetch", {}, (FETCH_BLOCKS, 1), THREADS, misses.copies, expert_bytes)

@@ -1,0 +1,15 @@
+// Writes rows of a Stored [ROWS, COLUMNS] matrix as Output: the rows that `row_ids` names, or the first `count`.
+#include "weights.cuh"
+
+using namespace tg;
+
+TG_INLINE void store(u16* out, Floats weights) { *reinterpret_cast<Run*>(out) = to_run(weights); }
+TG_INLINE void store(float* out, Floats weights) { *reinterpret_cast<Floats*>(out) = weights; }
+
+extern "C" __global__ void expand(const u8* data, const i64* row_ids, i64 count, Output* out) {
+  await_inputs();
+  const i64 run = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int row = run / (COLUMNS / 16), column = run % (COLUMNS / 16) * 16;
+  if (row >= count) return;
+  store(out + run * 16, to_floats(Stored::read({data, ROWS, COLUMNS}, row_ids ? row_ids[row] : row, column)));
+}

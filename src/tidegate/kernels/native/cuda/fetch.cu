@@ -1,0 +1,24 @@
+// Pulls experts across the link. `copies` is their number, then a source and a target for each.
+#include <ptx.cuh>
+
+using namespace tg;
+
+extern "C" __global__ void fetch(const u64* copies, i64 nbytes) {
+  constexpr int IN_FLIGHT = 4;
+  await_inputs();
+  const int pieces = nbytes / 16, threads = gridDim.x * blockDim.x;
+  for (int copy = 0; copy < int(copies[0]); ++copy) {
+    const auto* source = reinterpret_cast<const Four<u32>*>(copies[1 + 2 * copy]);
+    auto* target = reinterpret_cast<Four<u32>*>(copies[2 + 2 * copy]);
+    if (source == target) continue;
+    for (int first = blockIdx.x * blockDim.x + threadIdx.x; first < pieces; first += IN_FLIGHT * threads) {
+      Four<u32> held[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        if (first + i * threads < pieces) held[i] = source[first + i * threads];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        if (first + i * threads < pieces) target[first + i * threads] = held[i];
+    }
+  }
+}

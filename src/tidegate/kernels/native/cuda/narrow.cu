@@ -1,0 +1,71 @@
+// The product for a few tokens, where reading the weights is the whole cost. A block takes 16 weight rows, and its
+// WARPS split the columns. Each lane issues the loads of IN_FLIGHT steps before it uses any.
+#include "product.cuh"
+
+using namespace tg;
+
+constexpr int TOKEN_TILES = TOKENS / 8;
+constexpr int ROUNDS = COLUMNS / STEP / WARPS / IN_FLIGHT;
+static_assert(ROUNDS * IN_FLIGHT * WARPS * STEP == COLUMNS);
+
+TG_INLINE void store(float* out, float value) { *out = value; }
+TG_INLINE void store(u16* out, float value) { *out = u16(bf16_pair(value, 0)); }
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    narrow(u64 weights, i64 tokens, const Tile* tiles, const int* pairs, const u16* x, Output* out, i64 out_stride) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  if (ROUTED) {
+    await_inputs();
+    let_next_kernel_start();
+  }
+  const Work work(weights, tokens, tiles, pairs);
+  if (ROUTED && work.tile.count == 0) return;
+
+  const int top_row = blockIdx.x * (GATED ? 8 : 16) + lane / 4, bottom_row = top_row + (GATED ? 0 : 8);
+  const u16* inputs[TOKEN_TILES];
+#pragma unroll
+  for (int n = 0; n < TOKEN_TILES; ++n) inputs[n] = x + work.input_row(8 * n + lane / 4) * COLUMNS;
+
+  float sums[TOKEN_TILES][4] = {};
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const int start = (round * WARPS + warp) * IN_FLIGHT * STEP + lane_column(lane);
+    Held<Top> top[IN_FLIGHT];
+    Held<Bottom> bottom[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      top[i].fetch(work.top(), min(top_row, ROWS - 1), start + i * STEP);
+      bottom[i].fetch(work.bottom(), min(bottom_row, ROWS - 1), start + i * STEP);
+    }
+    if (!ROUTED && round == 0) {
+      await_inputs();
+      let_next_kernel_start();
+    }
+#pragma unroll
+    for (int run = 0; run < 2 * IN_FLIGHT; ++run) {
+      const Run top_run = top[run / 2].run(run % 2), bottom_run = bottom[run / 2].run(run % 2);
+      const int column = start + run / 2 * STEP + run % 2 * 32;
+#pragma unroll
+      for (int n = 0; n < TOKEN_TILES; ++n)
+        multiply_runs(sums[n], top_run, bottom_run, *reinterpret_cast<const Run*>(inputs[n] + column));
+    }
+  }
+
+  __shared__ Four<float> partial[WARPS][TOKEN_TILES][32];
+#pragma unroll
+  for (int n = 0; n < TOKEN_TILES; ++n) partial[warp][n][lane] = {{sums[n][0], sums[n][1], sums[n][2], sums[n][3]}};
+  __syncthreads();
+  for (int n = warp; n < TOKEN_TILES; n += WARPS) {
+    float total[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * WARPS; ++i) total[i % 4] += partial[i / 4][n][lane].at[i % 4];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = 8 * n + lane % 4 * 2 + i;
+      if (token >= work.tile.count) continue;
+      Output* row = out + work.output_row(token) * out_stride;
+      if (top_row < ROWS) store(row + top_row, GATED ? gated(total[i], total[2 + i]) : total[i]);
+      if (!GATED && bottom_row < ROWS) store(row + bottom_row, total[2 + i]);
+    }
+  }
+}

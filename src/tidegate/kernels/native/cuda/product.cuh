@@ -1,0 +1,34 @@
+// What the narrow and the wide product share: out = x W^T, or when GATED, out = silu(x Top^T) * (x Bottom^T).
+//
+// Set at compile time: the formats Top and Bottom and their offsets from the weights' address (the same matrix
+// twice unless GATED); ROWS and COLUMNS; TOKENS, the most that a block takes; ROUTED, whether blockIdx.y names a
+// tile or just the next TOKENS tokens; and PAIRS_PER_INPUT, how many pairs read the same row of x.
+#pragma once
+#include "tile.cuh"
+#include "weights.cuh"
+
+namespace tg {
+
+struct Work {
+  Tile tile;
+  const int* pairs;
+
+  TG_INLINE Work(u64 weights, i64 tokens, const Tile* tiles, const int* pairs) : pairs(pairs) {
+    const int first = blockIdx.y * TOKENS;
+    tile = ROUTED ? tiles[blockIdx.y] : Tile{weights, first, min(int(tokens) - first, TOKENS)};
+  }
+
+  TG_INLINE Matrix top() const { return {global_address(tile.weights + TOP_OFFSET), ROWS, COLUMNS}; }
+  TG_INLINE Matrix bottom() const { return {global_address(tile.weights + BOTTOM_OFFSET), ROWS, COLUMNS}; }
+
+  // Past the tile's end these repeat its last token, whose results are then not stored.
+  TG_INLINE int output_row(int token) const {
+    const int entry = tile.first + min(token, tile.count - 1);
+    return ROUTED ? pairs[entry] : entry;
+  }
+  TG_INLINE int input_row(int token) const { return output_row(token) / PAIRS_PER_INPUT; }
+};
+
+TG_INLINE float gated(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
+
+}  // namespace tg

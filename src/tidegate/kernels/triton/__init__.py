@@ -1,0 +1,1 @@
+"""Triton kernels: norms, the router's logits, rotation and attention."""

@@ -1,0 +1,16 @@
+import torch
+
+from tidegate.kernels.gpu import GpuKernels
+
+
+def kernels_on(gpu, workspace_bytes=2**24):
+    ops = GpuKernels(gpu)
+    ops.workspace.move_to(gpu.empty(torch.uint8, workspace_bytes).fill_(255))
+    return ops
+
+
+def assert_close(actual, expected, tolerance=1.2e-2):
+    """Row by row, so that one wrong token cannot hide among many right ones."""
+    assert actual.shape == expected.shape
+    errors = (actual.float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert errors.max() < tolerance, errors

@@ -1,0 +1,84 @@
+"""The GPU's norms, routing, rotation and attention against their twins."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gpu_helpers import assert_close, kernels_on
+from tidegate.checkpoint.config import Rope, Yarn
+from tidegate.kernels.layout import PAGE_TOKENS, KvLayout, KvType
+from tidegate.kernels.operands import PROMPT_BLOCK_ROWS, TRANSIENT, HeadNorms, KvLayer, Router, Rows, Update
+from tidegate.kernels.twins import Kernels, read_positions
+from tidegate.model.rope import Rotary
+
+TWINS = Kernels()
+
+
+@pytest.fixture
+def normal(gpu):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(gpu.torch_device)
+
+
+def test_add_norm(gpu, normal):
+    ops, residual, weight = kernels_on(gpu), 1e5 * normal(3, 384), normal(384)
+    update = Update(0.5, (1e5 * normal(3, 384)).bfloat16(), (1e5 * normal(3, 10, 384)).bfloat16(), normal(3, 10))
+    expected_residual, expected, out = residual.clone(), torch.empty_like(residual), ops.activations(3, 384)
+    TWINS.add_norm(expected_residual, update, weight, 1e-6, expected)
+    ops.add_norm(residual, update, weight, 1e-6, out)
+    assert_close(residual, expected_residual, 1e-5)
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize("rows", [2, 67])
+@pytest.mark.parametrize(("experts", "top_k", "is_softmax", "softcap"), [(70, 10, False, None), (20, 8, True, 3.0)])
+def test_route(gpu, normal, rows, experts, top_k, is_softmax, softcap):
+    weight = (normal(experts, 128) / 8).bfloat16().float()  # exact in TF32, so that no near-tie flips
+    router = Router(weight, None if is_softmax else normal(experts) / 4 - 1, top_k, is_softmax, softcap, 2.5)
+    x = normal(rows, 128).bfloat16()
+    (ids, shares), (expected_ids, expected_shares) = kernels_on(gpu).route(x, router), TWINS.route(x, router)
+    assert ids.tolist() == expected_ids.tolist()
+    assert_close(shares, expected_shares, 1e-4)
+
+
+CASES = {
+    "global, groups of 6": (12, 128, None, "head", KvType.BF16, Rope(64, 5e5, Yarn(32, 64, 32, 1, 1.35))),
+    "sliding, groups of 9": (18, 128, 70, "head", KvType.BF16, Rope(128, 1e4)),
+    "int8, a gate for each element": (4, 128, None, "element", KvType.INT8, Rope(128, 1e4)),
+    "fp8, no gate, no norms": (2, 64, 12, None, KvType.FP8, Rope(64, 1e4, interleaved=True)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_over_chunks_and_single_rows(gpu, normal, case):
+    heads, head_dim, window, gating, kv_type, rope = CASES[case]
+    where, layout, ops = gpu.torch_device, KvLayout(2, head_dim, kv_type), kernels_on(gpu)
+    table = torch.tensor([[5, 0, 3, 7], [2, 6, 1, 4]], device=where) * 2 * layout.nbytes
+    table[0, 1] += TRANSIENT
+    kv = KvLayer(gpu.empty(torch.uint8, 16 * layout.nbytes).fill_(255), table, layout.nbytes, layout, window)
+    twin_kv = replace(kv, pool=kv.pool.clone())
+    norms = HeadNorms(1 + normal(head_dim) / 4, 1 + normal(head_dim) / 4, 1e-6) if gating else None
+    widths = [heads * head_dim, 2 * head_dim, 2 * head_dim, heads * head_dim if gating == "element" else heads]
+
+    # Each step lists (sequence, start, count), single rows first.
+    for step in [
+        [(1, 0, 1), (0, 0, 131)],
+        [(0, 131, 1), (1, 1, PAGE_TOKENS - 1)],
+        [(1, 64, 1), (0, 132, 1), (0, 133, 1)],
+    ]:
+        places = [(start + i, sequence) for sequence, start, count in step for i in range(count)]
+        positions, sequences = (torch.tensor(column, device=where) for column in zip(*places, strict=True))
+        singles = sum(count == 1 for *_, count in step)
+        blocks = [(i, min(len(places) - i, PROMPT_BLOCK_ROWS)) for i in range(singles, len(places), PROMPT_BLOCK_ROWS)]
+        rows = Rows(positions, sequences, singles, torch.tensor(blocks, device=where) if blocks else None)
+        rotation = Rotary(rope, head_dim, where).at(positions)
+        q, k, v, gate = normal(len(places), sum(widths)).bfloat16().split(widths, dim=1)
+        gate = gate if gating else None
+
+        rotated = ops.rotate_and_store(q, k, v, norms, rotation, rows, kv)
+        assert_close(rotated, TWINS.rotate_and_store(q, k, v, norms, rotation, rows, twin_kv))
+        for sequence, start, count in step:
+            stored = (read_positions(each, sequence, start, start + count) for each in (kv, twin_kv))
+            assert_close(*stored, 0.03 if kv_type is KvType.FP8 else 0.01)  # a tie may round to either code
+        assert_close(ops.attend(rotated, gate, 0.1, rows, kv), TWINS.attend(rotated, gate, 0.1, rows, kv))

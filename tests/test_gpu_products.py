@@ -1,0 +1,68 @@
+"""The GPU's products against their twins."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_helpers import assert_close, kernels_on
+from tidegate.kernels.formats import Format
+from tidegate.kernels.layout import FfnLayout
+from tidegate.kernels.operands import Ffn, Matrix
+from tidegate.kernels.products import NARROW_TILE, Tiles
+from tidegate.kernels.twins import Kernels
+from tidegate.memory.expert_stream import Group, cut_tiles
+from weights import random_ffn, random_matrix
+
+TWINS = Kernels()
+
+
+def inputs(gpu, rows, columns, size=1.0):
+    return (
+        (size * torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows)))
+        .bfloat16()
+        .to(gpu.torch_device)
+    )
+
+
+def matrix(gpu, format, rows, columns):
+    return Matrix(random_matrix(format, rows, columns, seed=1).to(gpu.torch_device), format, rows, columns)
+
+
+@pytest.mark.parametrize("format", Format)
+def test_every_format_multiplies_and_embeds(gpu, format):
+    ops, weights, x = kernels_on(gpu), matrix(gpu, format, 137, 512), inputs(gpu, 3, 512)
+    assert_close(ops.linear(x, [weights]), TWINS.linear(x, [weights]))
+    tokens = torch.tensor([136, 0, 77], device=gpu.torch_device)
+    assert_close(ops.embed(tokens, weights), TWINS.embed(tokens, weights), 2e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 17, 32, 33])
+def test_matrices_of_two_formats_side_by_side(gpu, rows):
+    matrices = [matrix(gpu, Format.Q8_PLANES, 24, 9216), matrix(gpu, Format.BF16, 6, 9216)]
+    x = inputs(gpu, rows, 9216)
+    assert_close(kernels_on(gpu).linear(x, matrices), TWINS.linear(x, matrices))
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("formats", [(Format.Q4_K, Format.Q4_K, Format.Q6_K), (Format.Q8_0, Format.BF16, Format.Q5_K)])
+def test_ffn_with_values_past_fp16(gpu, formats, rows):
+    layout = FfnLayout(768, 256, *formats)
+    network, x = Ffn(random_ffn(layout, 0).to(gpu.torch_device), layout), inputs(gpu, rows, 768, size=1000.0)
+    expected = TWINS.ffn(x, network)
+    assert expected.abs().max() > 65504
+    assert_close(kernels_on(gpu).ffn(x, network), expected)
+
+
+@pytest.mark.parametrize("tile", [NARROW_TILE, 32, 96])
+def test_routed_ffn_gives_each_pair_its_own_expert(gpu, tile):
+    ops, layout = kernels_on(gpu), FfnLayout(512, 256, Format.Q4_K, Format.Q4_K, Format.Q4_K)
+    experts = [Ffn(random_ffn(layout, seed).to(gpu.torch_device), layout) for seed in range(4)]
+    count = tile + 1  # expert 0 takes one token more than a tile, and expert 2 none
+    ids = np.array([[0, 1] if token % 3 else [3, 0] for token in range(count)]).ravel()
+    x, order = inputs(gpu, count, 512), np.argsort(ids, kind="stable")
+    group = Group(0, np.arange(4), np.array([expert.data.data_ptr() for expert in experts]))
+    table = cut_tiles(group, np.searchsorted(ids[order], np.arange(5)), tile)
+    inner, parts = ops.routed_space(layout, len(ids))
+    ops.routed_ffn(x, layout, Tiles(gpu.tensor(table), gpu.tensor(order).int(), tile), inner, parts)
+    each = torch.stack([TWINS.ffn(x, expert) for expert in experts])
+    assert_close(parts, each[ids, np.arange(len(ids)) // 2])
