@@ -1,0 +1,66 @@
+"""The routed experts as the engine sees them, and their simplest form: all in memory, computed by the CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tidegate.kernels.cpu import CpuKernels
+from tidegate.memory.expert_store import ExpertStore
+
+Compute = Callable[[int, Tensor, Tensor], Tensor]  # as `model.decoder.Experts`
+
+
+@dataclass(frozen=True)
+class Residency:
+    layers: tuple[bytes, ...]  # for each sparse layer, a 0 or 1 for each expert
+    nbytes: int
+    hits: int = 0
+    fetches: int = 0
+    on_cpu: int = 0
+
+    @classmethod
+    def of(cls, store: ExpertStore, is_present: NDArray[np.bool_], *counters: int) -> "Residency":
+        nbytes = sum(int(is_present[layer].sum()) * layout.nbytes for layer, layout in store.layouts.items())
+        return cls(tuple(is_present[layer].tobytes() for layer in store.layouts), nbytes, *counters)
+
+
+class RoutedExperts(Protocol):
+    def settle(self) -> None:
+        """Called before each step, once its pages and workspace are taken and before anything is written to them."""
+
+    def for_few_rows(self, layer: int, x: Tensor, ids: Tensor) -> Tensor:
+        """Never waits for the device, and so can be replayed."""
+
+    def for_prompt(self, rows: int) -> Compute:
+        """For one step. It takes what it needs from the workspace."""
+
+    def check(self) -> None:
+        """Raises if a finished step's results cannot be trusted."""
+
+    def residency(self) -> Residency: ...
+
+
+class CpuExperts:
+    def __init__(self, ops: CpuKernels, store: ExpertStore) -> None:
+        self._ops, self._store = ops, store
+        self._addresses = torch.from_numpy(store.fixed)
+
+    def settle(self) -> None:
+        pass
+
+    def for_few_rows(self, layer: int, x: Tensor, ids: Tensor) -> Tensor:
+        return self._ops.routed_ffn(x, self._store.layouts[layer], self._addresses[layer][ids])
+
+    def for_prompt(self, rows: int) -> Compute:
+        return self.for_few_rows
+
+    def check(self) -> None:
+        pass
+
+    def residency(self) -> Residency:
+        return Residency.of(self._store, self._store.fixed != 0)

@@ -1,0 +1,105 @@
+"""How many bytes each part of a model takes once it is loaded."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from tidegate.checkpoint.stored import StoredLayer, StoredMatrix, StoredModel
+from tidegate.kernels.layout import (
+    ALIGNMENT,
+    FEW_ROWS,
+    MAX_ATTENTION_SPLITS,
+    PAGE_TOKENS,
+    KvLayout,
+    KvType,
+    aligned,
+)
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def projections(layer: StoredLayer) -> list[StoredMatrix]:
+    return [matrix for matrix in (layer.q, layer.k, layer.v, layer.gate) if matrix]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: StoredModel
+    kv_type: KvType
+
+    @property
+    def kv_layout(self) -> KvLayout:
+        return KvLayout(self.model.config.kv_heads, self.model.config.head_dim, self.kv_type)
+
+    @property
+    def global_page_bytes(self) -> int:
+        """A page holds its tokens' keys and values for every layer of its kind."""
+        return self.kv_layout.nbytes * sum(layer.window is None for layer in self.model.config.layers)
+
+    @property
+    def window_page_bytes(self) -> int:
+        return self.kv_layout.nbytes * sum(layer.window is not None for layer in self.model.config.layers)
+
+    @property
+    def window_pages(self) -> int:
+        """The most that one window touches."""
+        window = self.model.config.window
+        return pages_for(window) + 1 if window else 0
+
+    @cached_property
+    def expert_sizes(self) -> Counter[int]:
+        """The number of layers whose experts have each size."""
+        return Counter(layer.experts[0].layout.nbytes for layer in self.model.layers if layer.experts)
+
+    @property
+    def expert_column_bytes(self) -> int:
+        """One expert of every layer."""
+        return sum(size * layers for size, layers in self.expert_sizes.items())
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.expert_column_bytes * self.model.config.experts
+
+    @cached_property
+    def trunk_bytes(self) -> int:
+        """All but the routed experts. Norms and routers are held in fp32."""
+        model = self.model
+        matrices, floats = list({model.embedding, model.head}), [model.norm]
+        for layer in model.layers:
+            matrices += [*projections(layer), layer.output]
+            small = (layer.attention_norm, layer.ffn_norm, layer.q_norm, layer.k_norm, layer.router, layer.router_bias)
+            floats += [matrix for matrix in small if matrix]
+        return (
+            sum(aligned(matrix.nbytes) for matrix in matrices)
+            + sum(aligned(4 * matrix.rows * matrix.columns) for matrix in floats)
+            + sum(layer.ffn.layout.nbytes for layer in model.layers if layer.ffn)
+        )
+
+    def workspace_bytes(self, rows: int) -> int:
+        """What a step of `rows` takes from the workspace on a GPU, at its peak."""
+        block = max(
+            max(self._attention_bytes(layer, rows), self._feed_forward_bytes(layer, rows))
+            for layer in self.model.layers
+        )
+        streams = rows * self.model.config.hidden * (4 + 2)
+        transient_pages = pages_for(rows) * self.kv_layout.nbytes
+        return aligned(streams + transient_pages + block + 32 * ALIGNMENT)
+
+    def _attention_bytes(self, layer: StoredLayer, rows: int) -> int:
+        config = self.model.config
+        projected = sum(matrix.rows for matrix in projections(layer))
+        activations = 2 * rows * (projected + 16 + 2 * layer.q.rows + config.hidden)
+        splits = 4 * FEW_ROWS * MAX_ATTENTION_SPLITS * (layer.q.rows + layer.q.rows // config.head_dim)
+        expanded_weights = 2 * projected * config.hidden if rows > FEW_ROWS else 0
+        return activations + splits + expanded_weights
+
+    def _feed_forward_bytes(self, layer: StoredLayer, rows: int) -> int:
+        config = self.model.config
+        row_bytes = 2 * (layer.ffn.gate.rows + config.hidden) if layer.ffn else 0
+        if layer.experts:
+            pair_bookkeeping = 80
+            row_bytes += 4 * config.experts
+            row_bytes += config.top_k * (2 * (layer.experts[0].gate.rows + config.hidden) + pair_bookkeeping)
+        return rows * row_bytes

@@ -1,0 +1,73 @@
+"""The routed experts on a GPU. A miss takes the link or the CPU, while the GPU computes the hits."""
+
+import torch
+from torch import Tensor
+
+from tidegate.kernels.dispatch import dispatch, fetch
+from tidegate.kernels.gpu import GpuKernels
+from tidegate.kernels.handoff import Handoff
+from tidegate.memory.cpu_share import CpuShare
+from tidegate.memory.expert_cache import ExpertCache
+from tidegate.memory.expert_store import ExpertStore
+from tidegate.memory.expert_stream import ExpertStream, Ring
+from tidegate.memory.experts import Compute, Residency
+from tidegate.memory.plan import RING_GROUPS, Plan
+from tidegate.memory.slabs import Slabs
+
+
+class GpuExperts:
+    def __init__(
+        self, ops: GpuKernels, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, share: CpuShare | None
+    ) -> None:
+        self._ops, self._plan, self._store, self._slabs, self._share = ops, plan, store, slabs, share
+        self._config = plan.footprint.model.config
+        self._cache = ExpertCache(ops.gpu, plan, store, pool)
+        self._cache.occupy(slabs.idle, prime=True)
+        self._settled_at = slabs.changes
+        self._handoff = None
+        if share:
+            self._handoff = Handoff(ops.gpu, share.library, list(store.layouts.values()), self._config.top_k)
+            self._cache.set_cpu_share(share.value)
+
+    def settle(self) -> None:
+        if self._plan.streams_experts and self._settled_at != self._slabs.changes:
+            self._cache.occupy(self._slabs.idle)
+            self._settled_at = self._slabs.changes
+        if self._share and self._share.review():
+            self._cache.set_cpu_share(self._share.value)
+
+    def for_few_rows(self, layer: int, x: Tensor, ids: Tensor) -> Tensor:
+        ops, gpu, cache, layout = self._ops, self._ops.gpu, self._cache, self._store.layouts[layer]
+        inner, parts = ops.routed_space(layout, ids.numel())
+        hits, misses = dispatch(
+            ops, ids, layer * self._config.experts, cache.places, cache.state, cache.tables.get(layer)
+        )
+        if misses:
+            with gpu.lane("link", after=gpu.mark()):
+                fetch(gpu, misses, layout.nbytes)
+                ops.routed_ffn(x, layout, misses.tiles, inner, parts)
+                fetched = gpu.mark()
+            if self._handoff:
+                self._handoff.post(misses.handed, layout, x)
+        ops.routed_ffn(x, layout, hits, inner, parts)
+        if misses:
+            if self._handoff:
+                self._handoff.collect(misses.handed, parts)
+            gpu.wait(fetched)
+        return parts.view(*ids.shape, -1)
+
+    def for_prompt(self, rows: int) -> Compute:
+        memory = self._ops.workspace.take(torch.uint8, RING_GROUPS, self._plan.ring_group_bytes)
+        ring = Ring(self._ops, self._store, memory)
+        return ExpertStream(
+            self._ops, self._store, self._cache.addresses(), ring, self._share, rows * self._config.top_k
+        )
+
+    def check(self) -> None:
+        if self._handoff:
+            self._handoff.check()
+
+    def residency(self) -> Residency:
+        counters = self._cache.counters()
+        counts = (int(counters[name]) for name in ("hits", "fetches", "on_cpu"))
+        return Residency.of(self._store, self._cache.addresses() != 0, *counts)

@@ -1,0 +1,96 @@
+"""Reads weights from their files into the device's memory, on several threads."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tidegate.checkpoint.stored import Bytes, StoredFfn, StoredMatrix
+from tidegate.kernels.dequantize import dequantize
+from tidegate.kernels.device import Device
+from tidegate.kernels.formats import Format
+from tidegate.kernels.layout import FfnLayout
+from tidegate.kernels.operands import Ffn, Matrix
+from tidegate.kernels.workspace import Workspace
+
+READERS = 16
+
+
+class Loader:
+    """Hands out the trunk's tensors at once, and fills them in `run`."""
+
+    def __init__(self, device: Device, trunk_bytes: int) -> None:
+        self._device = device
+        self._trunk = Workspace()
+        self._trunk.move_to(device.empty(torch.uint8, trunk_bytes))
+        self._jobs: list[tuple[int, Callable[[], None]]] = []
+
+    def add_job(self, nbytes: int, job: Callable[[], None]) -> None:
+        self._jobs.append((nbytes, job))
+
+    def fill(self, target: Tensor, read_into: Callable[[Bytes], None]) -> Tensor:
+        self.add_job(len(target), lambda: self._device.fill(target, read_into))
+        return target
+
+    def run(self, progress: Callable[[int, int], None]) -> None:
+        self._device.synchronize()
+        done, total = 0, sum(nbytes for nbytes, _ in self._jobs)
+        readers = ThreadPoolExecutor(READERS)
+        try:
+            sizes = {readers.submit(job): nbytes for nbytes, job in self._jobs}
+            for future in as_completed(sizes):
+                future.result()
+                done += sizes[future]
+                progress(done, total)
+        finally:
+            readers.shutdown(cancel_futures=True)
+
+    def floats(self, stored: StoredMatrix) -> Tensor:
+        """[rows, columns] in fp32."""
+
+        def read_into(target: Bytes) -> None:
+            data = torch.empty(stored.nbytes, dtype=torch.uint8)
+            stored.read_into(data.numpy())
+            target.view(np.float32)[:] = dequantize(data, stored.format, stored.rows, stored.columns).numpy().ravel()
+
+        data = self.fill(self._trunk.take(torch.uint8, 4 * stored.rows * stored.columns), read_into)
+        return data.view(torch.float32).view(stored.rows, stored.columns)
+
+    def matrix(self, *parts: StoredMatrix) -> Matrix:
+        """The parts, which are of one rowwise format if there are several, stacked."""
+        extents = tuple(extent for part in parts for extent in part.extents)
+        stored = StoredMatrix(parts[0].format, sum(part.rows for part in parts), parts[0].columns, extents)
+        data = self.fill(self._trunk.take(torch.uint8, stored.nbytes), lambda target: self._read(stored, target))
+        return Matrix(data, self._held_as(stored), stored.rows, stored.columns)
+
+    def stacked(self, parts: Sequence[StoredMatrix]) -> tuple[Matrix, ...]:
+        """As few matrices as the parts' formats allow, since each costs a kernel launch."""
+        runs = groupby(parts, lambda part: part.format if part.format.is_rowwise else part)
+        return tuple(self.matrix(*run) for _, run in runs)
+
+    def ffn(self, stored: StoredFfn) -> Ffn:
+        matrices = stored.gate, stored.up, stored.down
+        layout = FfnLayout(stored.gate.columns, stored.gate.rows, *map(self._held_as, matrices))
+
+        def read_into(target: Bytes) -> None:
+            for matrix, offset in zip(matrices, (0, layout.up_offset, layout.down_offset), strict=True):
+                self._read(matrix, target[offset:])
+
+        return Ffn(self.fill(self._trunk.take(torch.uint8, layout.nbytes), read_into), layout)
+
+    def _held_as(self, stored: StoredMatrix) -> Format:
+        """Q8_0's blocks of 34 bytes would hold a GPU to loads of two bytes."""
+        return Format.Q8_PLANES if stored.format is Format.Q8_0 and self._device.is_gpu else stored.format
+
+    def _read(self, stored: StoredMatrix, target: Bytes) -> None:
+        if self._held_as(stored) is stored.format:
+            stored.read_into(target)
+            return
+        weights = stored.rows * stored.columns
+        blocks = np.empty(weights // 32, [("scale", "V2"), ("codes", "V32")])
+        stored.read_into(blocks.view(np.uint8))
+        target[:weights].view("V32")[:] = blocks["codes"]
+        target[weights : stored.nbytes].view("V2")[:] = blocks["scale"]

@@ -1,0 +1,177 @@
+"""What goes where. Pure arithmetic: it needs neither a GPU nor the weights."""
+
+from dataclasses import dataclass
+
+from tidegate.errors import TidegateError
+from tidegate.kernels.layout import FEW_ROWS, aligned
+from tidegate.memory.footprint import Footprint, pages_for
+
+MIB, GIB = 2**20, 2**30
+TORCH_RESERVE = 640 * MIB  # on the GPU outside the pool: kernels' code, graphs, page tables, sampling
+HOST_RESERVE = 3 * GIB  # the server's and the engine's own memory, and room for the system to breathe
+DEFAULT_CONTEXT, SMALLEST_CONTEXT = 262144, 4096
+GPU_CHUNKS, CPU_CHUNKS = (8192, 2048, 512), (256,)
+RING_GROUPS = 4
+RING_GROUP_BYTES_PER_TOKEN = 16 * 1024  # the ring must outlast a layer's attention, which grows with the chunk
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Bytes that are free for us."""
+
+    host_bytes: int
+    gpu_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Wishes:
+    context: int | None
+    max_sequences: int
+    expert_cache_percent: float = 100.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    footprint: Footprint
+    context: int
+    chunk_tokens: int
+    fixed_experts: int  # of each layer: always on the device, with no copy on the host
+    cache_limit: int  # of the others, at most this many a layer are cached, on average
+    slab_bytes: int
+    kv_slabs: int  # the pool's first slabs may hold KV pages
+    workspace_slabs: int  # and its last ones a prompt's activations. Any that is idle holds experts
+    ring_group_bytes: int
+
+    @property
+    def streams_experts(self) -> bool:
+        return self.fixed_experts < self.footprint.model.config.experts
+
+    @property
+    def pool_bytes(self) -> int:
+        return (self.kv_slabs + self.workspace_slabs) * self.slab_bytes
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.fixed_experts * self.footprint.expert_column_bytes
+
+    @property
+    def host_store_bytes(self) -> int:
+        return self.footprint.expert_bytes - self.fixed_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        """With no request running."""
+        return min(self.pool_bytes, self.cache_limit * self.footprint.expert_column_bytes)
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    memory: str
+    needed: int
+    free: int
+
+
+def make_plan(footprint: Footprint, machine: Machine, wishes: Wishes) -> Plan:
+    """Gives up chunk length first, and then context, unless the user named one."""
+    longest = footprint.model.config.max_context
+    if wishes.context and wishes.context > longest:
+        raise TidegateError(f"this model's context is at most {longest:,} tokens; pass -c {longest} or less")
+    context = wishes.context or min(longest, DEFAULT_CONTEXT)
+    while True:
+        for chunk in CPU_CHUNKS if machine.gpu_bytes is None else GPU_CHUNKS:
+            outcome = _fit(footprint, machine, wishes, context, min(chunk, max(context, 2 * FEW_ROWS)))
+            if isinstance(outcome, Plan):
+                return outcome
+        if wishes.context or context <= SMALLEST_CONTEXT:
+            assert isinstance(outcome, Shortfall)
+            fixes = "lower -c, pass --kv-cache-dtype fp8, " if wishes.context else ""
+            raise TidegateError(
+                f"with a context of {context:,} the model needs {outcome.needed / GIB:.1f} GiB of {outcome.memory} and "
+                f"{outcome.free / GIB:.1f} GiB is free; {fixes}free some, or use a smaller file of the model"
+            )
+        context = max(context // 2, SMALLEST_CONTEXT)
+
+
+def _fit(footprint: Footprint, machine: Machine, wishes: Wishes, context: int, chunk: int) -> Plan | Shortfall:
+    experts, column = footprint.model.config.experts, footprint.expert_column_bytes
+    host_room = machine.host_bytes - HOST_RESERVE
+    slab = _slab_bytes(footprint)
+    if machine.gpu_bytes is None:
+        memory, free, room = "host memory", machine.host_bytes, host_room
+    else:
+        memory, free = "GPU memory", machine.gpu_bytes
+        room = free - TORCH_RESERVE - footprint.workspace_bytes(FEW_ROWS)
+    room -= footprint.trunk_bytes
+    least_kv = _kv_slabs(footprint, slab, context, sequences=1)
+    ample_kv = _kv_slabs(
+        footprint, slab, max(2 * context, wishes.max_sequences * min(context, 8192)), wishes.max_sequences
+    )
+
+    def plan(fixed: int, cached: int, workspace_slabs: int, ring_group: int) -> Plan:
+        useful = ample_kv + -(-(cached * column * 9 // 8) // slab)
+        kv_slabs = min((room - fixed * column) // slab - workspace_slabs, useful)
+        return Plan(footprint, context, chunk, fixed, cached, slab, kv_slabs, workspace_slabs, ring_group)
+
+    workspace_slabs = -(-footprint.workspace_bytes(chunk) // slab)
+    resident_bytes = footprint.expert_bytes + (least_kv + workspace_slabs) * slab
+    cache_limit = int(experts * wishes.expert_cache_percent / 100)
+    if resident_bytes <= room and (cache_limit == experts or machine.gpu_bytes is None):
+        return plan(experts, 0, workspace_slabs, 0)
+    if machine.gpu_bytes is None:
+        return Shortfall(memory, free - room + resident_bytes, free)
+
+    largest = max(footprint.expert_sizes)
+    ring_group = aligned(min(max(chunk * RING_GROUP_BYTES_PER_TOKEN, largest), experts * largest))
+    workspace_slabs = -(-(footprint.workspace_bytes(chunk) + RING_GROUPS * ring_group) // slab)
+    elastic = (least_kv + workspace_slabs) * slab
+    if elastic > room:
+        return Shortfall(memory, free - room + elastic, free)
+    most_fixed = min((room - elastic) // column, cache_limit)
+    least_fixed = experts - max(host_room, 0) // column
+    if least_fixed > most_fixed:
+        return Shortfall("host memory", HOST_RESERVE + (experts - most_fixed) * column, machine.host_bytes)
+    # Fixing experts saves host memory and loading time. It costs few hits while three in five of the rest are cached.
+    on_card = min(room // column, cache_limit)
+    harmless = on_card - (experts - on_card) * 3 // 2
+    fixed = min(max(least_fixed, harmless, 0), most_fixed)
+    return plan(fixed, cache_limit - fixed, workspace_slabs, ring_group)
+
+
+def _slab_bytes(footprint: Footprint) -> int:
+    """Eight to twelve of the largest thing that a slab holds, cut so as to waste the fewest bytes of experts."""
+    sizes = [
+        size for size in (footprint.global_page_bytes, footprint.window_page_bytes, *footprint.expert_sizes) if size
+    ]
+    least = 8 * max(sizes)
+    candidates = {aligned(-(-least * eighths // 8 // size) * size) for size in sizes for eighths in range(8, 13)}
+
+    def waste(slab: int) -> tuple[float, int]:
+        return sum(slab % size / slab * size * layers for size, layers in footprint.expert_sizes.items()), slab
+
+    return min(candidates, key=waste)
+
+
+def _kv_slabs(footprint: Footprint, slab: int, tokens: int, sequences: int) -> int:
+    """A prompt holds up to three windows: the one before its chunk, the one after it, and its last."""
+    global_pages, window_pages = pages_for(tokens), (sequences + 2) * footprint.window_pages
+    kinds = (global_pages, footprint.global_page_bytes), (window_pages, footprint.window_page_bytes)
+    return sum(-(-pages // (slab // page_bytes)) for pages, page_bytes in kinds if page_bytes)
+
+
+def describe(plan: Plan, device_name: str) -> list[str]:
+    footprint = plan.footprint
+    kv_bytes = pages_for(plan.context) * footprint.global_page_bytes
+    kv = f"{plan.context:,} tokens, {kv_bytes / GIB:.1f} GiB of {footprint.kv_type.value} KV when full"
+    if plan.streams_experts:
+        share = min((plan.fixed_bytes + plan.cache_bytes) / footprint.expert_bytes, 1)
+        experts = f"{share:.0%} on the GPU, {plan.host_store_bytes / GIB:.1f} GiB pinned in host memory"
+        pool = "caches experts in whatever KV and prompts are not using"
+    else:
+        experts, pool = "all resident", "KV and prompts"
+    return [
+        f"device   {device_name}",
+        f"trunk    {footprint.trunk_bytes / GIB:.1f} GiB",
+        f"experts  {footprint.expert_bytes / GIB:.1f} GiB: {experts}",
+        f"pool     {plan.pool_bytes / GIB:.1f} GiB: {pool}",
+        f"context  {kv}; prompts in chunks of {plan.chunk_tokens:,}",
+    ]
