@@ -1,0 +1,69 @@
+"""The GPU's `Backend`. Importing it needs Triton and the CUDA bindings, which only PyTorch's GPU builds bring."""
+
+from collections.abc import Callable
+
+import psutil
+from torch import Tensor
+
+from tidegate.engine.backend import usable_cores
+from tidegate.engine.settings import Settings
+from tidegate.errors import TidegateError
+from tidegate.kernels.cpu_library import MAILBOX_PAIRS, CpuLibrary
+from tidegate.kernels.gpu import GpuKernels
+from tidegate.kernels.gpu_device import Gpu
+from tidegate.kernels.layout import FEW_ROWS, GPU_COLUMN_STEP
+from tidegate.memory.cpu_share import CpuShare, measure_rates
+from tidegate.memory.expert_store import ExpertStore
+from tidegate.memory.experts import RoutedExperts
+from tidegate.memory.footprint import Footprint
+from tidegate.memory.gpu_experts import GpuExperts
+from tidegate.memory.loader import Loader
+from tidegate.memory.plan import MIB, Machine, Plan
+from tidegate.memory.slabs import Slabs
+
+SPARE_CORES = 2  # for the engine's own thread and the server
+
+
+class GpuBackend:
+    def __init__(self, settings: Settings, gpu: Gpu) -> None:
+        self._settings, self.device, self.ops = settings, gpu, GpuKernels(gpu)
+        self._library: CpuLibrary | None = None
+
+    def machine_for(self, footprint: Footprint) -> Machine:
+        model = footprint.model
+        networks = [network for layer in model.layers for network in (layer.ffn, *layer.experts[:1]) if network]
+        widths = {model.config.hidden, *(layer.q.rows for layer in model.layers), *(n.gate.rows for n in networks)}
+        if any(width % GPU_COLUMN_STEP for width in widths) or model.config.top_k > MAILBOX_PAIRS // FEW_ROWS:
+            raise TidegateError(
+                f"on a GPU a model's widths must be multiples of {GPU_COLUMN_STEP}, and it may choose at most "
+                f"{MAILBOX_PAIRS // FEW_ROWS} experts a token; run this one with --device cpu"
+            )
+        gpu_bytes = max(self.device.free_bytes() - self._settings.fit_target_mib * MIB, 0)
+        return Machine(psutil.virtual_memory().available, gpu_bytes)
+
+    def store(self, plan: Plan, loader: Loader) -> ExpertStore:
+        store = ExpertStore(self.device, plan, loader)
+        if plan.streams_experts:
+            store.pin_the_rest(self.device, loader)
+        return store
+
+    def experts(
+        self, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, announce: Callable[[str], None]
+    ) -> RoutedExperts:
+        share = None
+        if plan.streams_experts and self._settings.cpu_share != 0:
+            threads = self._settings.threads or max(usable_cores() - SPARE_CORES, 1)
+            self._library = CpuLibrary(threads)
+            rates = measure_rates(self.device, self._library, store, pool)
+            share = CpuShare(self._library, rates, self._settings.cpu_share)
+            announce(
+                f"misses   link {rates.link / 1e9:.0f} GB/s, CPU {rates.cpu / 1e9:.0f} GB/s on {threads} threads: "
+                f"the CPU takes {share.value:.0%}"
+            )
+        return GpuExperts(self.ops, plan, store, slabs, pool, share if share and share.value else None)
+
+    def close(self) -> None:
+        self.device.synchronize()  # a step under way may yet need the CPU
+        if self._library:
+            self._library.close()
+        self.device.close()

@@ -1,0 +1,90 @@
+"""From settings to an engine that is ready to answer."""
+
+from collections.abc import Callable
+
+import torch
+
+from tidegate.checkpoint.open import read_model
+from tidegate.engine.backend import Backend, CpuBackend
+from tidegate.engine.engine import Engine
+from tidegate.engine.guide import Guides
+from tidegate.engine.messages import Request, Sampling
+from tidegate.engine.paging import Paging
+from tidegate.engine.runner import Runner
+from tidegate.engine.sampler import Sampler
+from tidegate.engine.scheduler import Scheduler
+from tidegate.engine.settings import Settings
+from tidegate.engine.weights import build_decoder
+from tidegate.errors import TidegateError
+from tidegate.kernels.layout import FEW_ROWS
+from tidegate.memory.footprint import Footprint
+from tidegate.memory.loader import Loader
+from tidegate.memory.plan import Wishes, describe, make_plan
+from tidegate.memory.slabs import Pages, Slabs
+
+Announce, Progress = Callable[[str], None], Callable[[int, int], None]
+
+
+def load_engine(settings: Settings, announce: Announce, progress: Progress) -> Engine:
+    """`announce` gets the memory plan, a line at a time, and `progress` the bytes read and to be read."""
+    backend = choose_backend(settings)
+    engine = build_engine(settings, backend, announce, progress)
+    if backend.device.is_gpu:
+        warm_up(engine)
+    return engine
+
+
+def choose_backend(settings: Settings) -> Backend:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return CpuBackend(settings)
+    if not torch.cuda.is_available():
+        raise TidegateError(f"PyTorch {torch.__version__} finds no GPU; check the driver, or use --device cpu")
+    from tidegate.engine.gpu_backend import GpuBackend
+    from tidegate.kernels.gpu_device import Gpu
+
+    return GpuBackend(settings, Gpu())
+
+
+def build_engine(settings: Settings, backend: Backend, announce: Announce, progress: Progress) -> Engine:
+    if not 0 < settings.max_sequences <= FEW_ROWS:
+        raise TidegateError(f"at most {FEW_ROWS} sequences can run at once, and others wait; lower --max-sequences")
+    torch.set_num_threads(1)  # its threads would spin on the cores that the native ones need
+    stored, device = read_model(settings.model), backend.device
+    footprint = Footprint(stored, settings.kv_type)
+    wishes = Wishes(settings.context, settings.max_sequences, settings.expert_cache_percent)
+    plan = make_plan(footprint, backend.machine_for(footprint), wishes)
+    for line in describe(plan, device.name):
+        announce(line)
+
+    pool = device.empty(torch.uint8, plan.pool_bytes)
+    loader = Loader(device, footprint.trunk_bytes)
+    model, store = build_decoder(stored, loader, device.torch_device), backend.store(plan, loader)
+    loader.run(progress)
+
+    slabs = Slabs(plan.slab_bytes, plan.kv_slabs, plan.workspace_slabs)
+    experts = backend.experts(plan, store, slabs, pool, announce)
+    pages = Pages(slabs, footprint.global_page_bytes), Pages(slabs, footprint.window_page_bytes)
+    paging = Paging(*pages, stored.config.window)
+    runner = Runner(device, backend.ops, model, experts, plan, slabs, pool, settings.max_sequences)
+    return Engine(
+        plan,
+        Scheduler(paging, settings.max_sequences, plan.chunk_tokens),
+        paging,
+        runner,
+        Sampler(device, runner.logits, runner.latest),
+        experts,
+        Guides(settings.model, stored.config.vocab),
+        overlaps=device.is_gpu,
+        close=backend.close,
+    )
+
+
+def warm_up(engine: Engine) -> None:
+    """Compiles the kernels and captures the graphs of every size of step, so that no request waits for them."""
+    config = engine.plan.footprint.model.config
+    lengths = [2**power for power in range(FEW_ROWS.bit_length() + 1)] + [33 * config.experts // config.top_k]
+    for length in lengths:
+        prompt = [length % config.vocab] * min(length, engine.context - 1)
+        engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1)))
+        while engine.busy:
+            engine.step()

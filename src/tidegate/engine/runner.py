@@ -1,0 +1,132 @@
+"""Turns a batch into tensors and runs the model on it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tidegate.engine.sequence import Batch, Span
+from tidegate.kernels.device import Device
+from tidegate.kernels.layout import FEW_ROWS, PAGE_TOKENS
+from tidegate.kernels.operands import PROMPT_BLOCK_ROWS, TRANSIENT, Rows
+from tidegate.kernels.twins import Kernels
+from tidegate.memory.experts import Compute, RoutedExperts
+from tidegate.memory.footprint import pages_for
+from tidegate.memory.page_tables import PageTables
+from tidegate.memory.plan import RING_GROUPS, Plan
+from tidegate.memory.slabs import Slabs
+from tidegate.model.decoder import Decoder
+
+# The rows of a step's inputs. IS_LATEST marks a token that the host has not seen yet, to be taken from `latest`.
+TOKEN, IS_LATEST, POSITION, SLOT, SAMPLED_ROW = range(5)
+
+
+def graph_rows(device: Device, rows: int) -> int:
+    """A GPU has graphs for the powers of two. They are filled up with copies of a real row, which change nothing."""
+    return 1 << (rows - 1).bit_length() if device.is_gpu else rows
+
+
+class Runner:
+    def __init__(
+        self,
+        device: Device,
+        ops: Kernels,
+        model: Decoder,
+        experts: RoutedExperts,
+        plan: Plan,
+        slabs: Slabs,
+        pool: Tensor,
+        max_sequences: int,
+    ) -> None:
+        self._device, self._ops, self._model, self._experts = device, ops, model, experts
+        self._plan, self._slabs, self._pool = plan, slabs, pool
+        self._tables = PageTables(device, plan, pool, max_sequences)
+        self.logits = device.zeros(torch.float32, FEW_ROWS, model.config.vocab)  # a row for each span that samples
+        self.latest = device.zeros(torch.int64, max_sequences)  # each slot's last sampled token
+        self._inputs = device.zeros(torch.int64, 5, FEW_ROWS)
+        self._graph_workspace = device.empty(torch.uint8, plan.footprint.workspace_bytes(FEW_ROWS))
+        self._graphs: dict[int, Callable[[], None]] = {}
+
+    def forward(self, batch: Batch) -> None:
+        """Writes `logits`. With few rows on a GPU, it returns before the work is done."""
+        for sequence in batch.admitted:
+            assert sequence.slot is not None
+            self._tables.global_table.write(sequence.slot, 0, sequence.pages)
+        if batch.rows <= FEW_ROWS:
+            self._replay(batch)
+        else:
+            self._prefill(batch)
+
+    def _replay(self, batch: Batch) -> None:
+        self._slabs.set_workspace(0)
+        self._experts.settle()
+        self._write_tables(batch)
+        self._device.upload(inputs_of(batch, FEW_ROWS), self._inputs)
+        rows = graph_rows(self._device, batch.rows)
+        if rows not in self._graphs:
+            self._graphs[rows] = self._device.replayable(partial(self._run_few_rows, rows))
+        self._graphs[rows]()
+
+    def _run_few_rows(self, rows: int) -> None:
+        self._ops.workspace.move_to(self._graph_workspace)
+        self._run(self._inputs[:, :rows], rows, None, rows, self._experts.for_few_rows)
+
+    def _prefill(self, batch: Batch) -> None:
+        nbytes = self._plan.footprint.workspace_bytes(batch.rows) + RING_GROUPS * self._plan.ring_group_bytes
+        self._ops.workspace.move_to(self._pool[self._slabs.set_workspace(nbytes) :])
+        self._experts.settle()
+        experts = self._experts.for_prompt(batch.rows)
+        self._write_tables(batch)
+        singles = sum(span.count == 1 for span in batch.spans)
+        blocks = self._device.tensor(blocks_of(batch.spans[singles:], singles))
+        # An even width keeps each row on a 16-byte boundary; Triton would compile again for one that is not.
+        inputs = self._device.tensor(inputs_of(batch, batch.rows + batch.rows % 2))[:, : batch.rows]
+        self._run(inputs, singles, blocks, len(batch.sampling), experts)
+
+    def _run(self, inputs: Tensor, singles: int, blocks: Tensor | None, sampled: int, experts: Compute) -> None:
+        tokens = torch.where(inputs[IS_LATEST] != 0, self.latest[inputs[SLOT]], inputs[TOKEN])
+        rows = Rows(inputs[POSITION], inputs[SLOT], singles, blocks)
+        hidden = self._model(self._ops, tokens, rows, self._tables.layers, experts)
+        if sampled:
+            self._model.logits(self._ops, hidden[inputs[SAMPLED_ROW, :sampled]], self.logits[:sampled])
+
+    def _write_tables(self, batch: Batch) -> None:
+        window = self._model.config.window
+        for span in batch.spans:
+            first, end = span.start // PAGE_TOKENS, pages_for(span.end)
+            self._tables.global_table.write(span.slot, first, span.sequence.pages[first:end])
+            if window:
+                held, first = span.sequence.window_pages, max(span.start - window + 1, 0) // PAGE_TOKENS
+                entries = [held[index] if index in held else self._transient_page() for index in range(first, end)]
+                self._tables.window_table.write(span.slot, first, entries)
+
+    def _transient_page(self) -> int:
+        page = self._ops.workspace.take(torch.uint8, self._plan.footprint.kv_layout.nbytes)
+        return page.data_ptr() - self._pool.data_ptr() + TRANSIENT
+
+
+def inputs_of(batch: Batch, width: int) -> NDArray[np.int64]:
+    inputs, row, sampled = np.zeros((5, width), np.int64), 0, 0
+    for span in batch.spans:
+        own = inputs[:, row : row + span.count]
+        known = span.sequence.tokens[span.start : span.end]
+        own[TOKEN, : len(known)], own[IS_LATEST, len(known) :] = known, 1
+        own[POSITION], own[SLOT] = np.arange(span.start, span.end), span.slot
+        row += span.count
+        if span.samples:
+            inputs[SAMPLED_ROW, sampled] = row - 1
+            sampled += 1
+    inputs[:SAMPLED_ROW, row:], inputs[SAMPLED_ROW, sampled:] = inputs[:SAMPLED_ROW, :1], inputs[SAMPLED_ROW, 0]
+    return inputs
+
+
+def blocks_of(spans: list[Span], first_row: int) -> NDArray[np.int64]:
+    blocks = []
+    for span in spans:
+        for offset in range(0, span.count, PROMPT_BLOCK_ROWS):
+            blocks.append((first_row + offset, min(span.count - offset, PROMPT_BLOCK_ROWS)))
+        first_row += span.count
+    return np.array(blocks, np.int64)

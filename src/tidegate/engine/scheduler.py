@@ -1,0 +1,81 @@
+"""Decides what each step computes. Integers only."""
+
+from collections import deque
+
+from tidegate.engine.paging import Paging
+from tidegate.engine.sequence import Batch, Sequence, Span
+
+
+class Scheduler:
+    """Every decoding sequence gets a row in every step, and prompts share what is left of a chunk."""
+
+    def __init__(self, paging: Paging, max_sequences: int, chunk_tokens: int) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        self._paging, self._chunk_tokens = paging, chunk_tokens
+        self._free_slots = list(reversed(range(max_sequences)))
+
+    @property
+    def has_prompt_work(self) -> bool:
+        return bool(self.waiting and self._free_slots) or any(sequence.uncomputed > 1 for sequence in self.running)
+
+    def plan(self) -> Batch:
+        """Counts the step's work as done, so that the next step can be planned while this one runs."""
+        admitted = self._admit()
+        counts = self._share_rows()
+        # A sequence loses its pages only to an older one, so the oldest always finishes.
+        for sequence in list(self.running):
+            while sequence.slot is not None and sequence in counts:
+                if self._paging.extend(sequence, sequence.computed + counts[sequence]):
+                    break
+                self._preempt(self.running[-1])
+        spans = [self._advance(sequence, count) for sequence, count in counts.items() if sequence.slot is not None]
+        return Batch(sorted(spans, key=lambda span: span.count), [s for s in admitted if s.slot is not None])
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.is_over = True
+        if sequence.slot is None:
+            self.waiting.remove(sequence)
+        else:
+            self._stop(sequence)
+
+    def _admit(self) -> list[Sequence]:
+        admitted = []
+        # A preempted sequence goes on only once its last token has been read.
+        while self.waiting and self._free_slots and not (sequence := self.waiting[0]).unseen:
+            if not self._paging.admit(sequence):
+                assert self.running, "the plan left too few pages for one sequence"
+                break
+            sequence.slot = self._free_slots.pop()
+            self.running.append(self.waiting.popleft())
+            admitted.append(sequence)
+        return admitted
+
+    def _share_rows(self) -> dict[Sequence, int]:
+        """Shortest first, so that a short question does not wait behind a long prompt."""
+        counts, left = {}, self._chunk_tokens
+        for sequence in sorted(self.running, key=lambda sequence: sequence.uncomputed):
+            if left and sequence.wants_more:
+                counts[sequence] = min(sequence.uncomputed, left)
+                left -= counts[sequence]
+        return counts
+
+    def _advance(self, sequence: Sequence, count: int) -> Span:
+        assert sequence.slot is not None
+        span = Span(sequence, sequence.slot, sequence.computed, count, samples=count == sequence.uncomputed)
+        sequence.computed += count
+        sequence.unseen += span.samples
+        return span
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self._paging.release(sequence)
+        self.running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = None

@@ -1,0 +1,74 @@
+"""A request's progress through the engine, and a step's work."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import TYPE_CHECKING
+
+from tidegate.engine.messages import Request
+
+if TYPE_CHECKING:
+    from tidegate.engine.guide import Guide
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    guide: "Guide | None" = None
+    tokens: list[int] = field(init=False)  # the prompt, and the reply as far as the host knows it
+    unseen: int = 0  # tokens that the device has been told to sample, and the host has not read yet
+    computed: int = 0  # positions whose keys and values are written, or will be by the steps under way
+    cached: int = 0  # prompt tokens that did not have to be computed
+    slot: int | None = None  # its row in the device's tables, while it runs
+    pages: list[int] = field(default_factory=list)  # for the global layers
+    window_pages: dict[int, int] = field(default_factory=dict)  # for the sliding layers, by index
+    is_over: bool = False
+    random: Random = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.prompt)
+        self.random = Random(self.request.sampling.seed)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unseen
+
+    @property
+    def uncomputed(self) -> int:
+        return self.length - self.computed
+
+    @property
+    def replied(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def wants_more(self) -> bool:
+        return self.replied + self.unseen < self.request.max_tokens
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive positions of one sequence in a step."""
+
+    sequence: Sequence
+    slot: int
+    start: int
+    count: int
+    samples: bool  # whether it reaches the sequence's end, and so yields a token
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count
+
+
+@dataclass(frozen=True)
+class Batch:
+    spans: list[Span]  # those of one row first
+    admitted: list[Sequence]  # new to their slots
+
+    @property
+    def rows(self) -> int:
+        return sum(span.count for span in self.spans)
+
+    @property
+    def sampling(self) -> list[Span]:
+        return [span for span in self.spans if span.samples]

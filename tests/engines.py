@@ -1,0 +1,49 @@
+"""Engines on tiny models, and a way to run requests through them."""
+
+from collections import defaultdict
+
+import torch
+
+from tidegate.engine.backend import CpuBackend
+from tidegate.engine.gpu_backend import GpuBackend
+from tidegate.engine.load import build_engine
+from tidegate.engine.messages import Request, Sampling, Token
+from tidegate.engine.settings import Settings
+
+GREEDY = Sampling(temperature=0)
+
+
+def engine_for(model, gpu=None, **options):
+    settings = Settings(model, **{"context": 1024, "threads": 2, "max_sequences": 4, "fit_target_mib": 0} | options)
+    backend = GpuBackend(settings, gpu) if gpu else CpuBackend(settings)
+    return build_engine(settings, backend, lambda line: None, lambda done, total: None)
+
+
+def prompt_of(length, seed=0):
+    return torch.randint(70, 500, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def events_of(engine, requests):
+    for request in requests:
+        engine.submit(request)
+    events = []
+    while engine.busy:
+        events += engine.step()
+    return events
+
+
+def replies(engine, prompts, count, sampling=GREEDY):
+    """Each prompt's tokens, with their log-probabilities."""
+    tokens = defaultdict(list)
+    requests = [Request(index, prompt, count, sampling, logprobs=20) for index, prompt in enumerate(prompts)]
+    for event in events_of(engine, requests):
+        if isinstance(event, Token):
+            tokens[event.request].append(event)
+    return [tokens[index] for index in range(len(prompts))]
+
+
+def worst_error(reference_logits, prompt, reply):
+    """The largest RMS difference, in nats, between a step's top 20 and the reference on the same text."""
+    expected = reference_logits(prompt + [token.id for token in reply[:-1]])[len(prompt) - 1 :].log_softmax(1)
+    ids, actual = zip(*(zip(*token.alternatives, strict=True) for token in reply), strict=True)
+    return (torch.tensor(actual) - expected.gather(1, torch.tensor(ids))).square().mean(1).sqrt().max().item()

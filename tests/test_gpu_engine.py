@@ -1,0 +1,79 @@
+"""The whole engine on the GPU's kernels, against transformers."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from engines import engine_for, prompt_of, replies, worst_error
+from tidegate.memory import gpu_experts
+from tiny import reference_logits, write_granite, write_laguna
+
+TOLERANCE = 0.08
+
+
+@pytest.fixture(scope="module")
+def laguna(tmp_path_factory):
+    return write_laguna(tmp_path_factory.mktemp("laguna"), num_hidden_layers=3, max_position_embeddings=16384)
+
+
+def run(model, gpu, lengths, count, **options):
+    engine = engine_for(model, gpu, **options)
+    prompts = [prompt_of(length, seed) for seed, length in enumerate(lengths)]
+    try:
+        answers = replies(engine, prompts, count)
+        return max(map(partial(worst_error, partial(reference_logits, model)), prompts, answers)), engine.stats()
+    finally:
+        engine.close()
+
+
+def test_resident(gpu, laguna):
+    error, stats = run(laguna, gpu, [3], 2)
+    assert error < TOLERANCE
+    assert all(map(all, stats.resident_experts))
+
+
+@pytest.mark.parametrize(("percent", "cpu_share"), [(25, 0), (13, 0.5), (90, 1)])
+def test_a_cache_that_evicts(gpu, laguna, percent, cpu_share):
+    """At 13% a layer wants more experts than there are slots; at 90% most experts are fixed."""
+    error, stats = run(laguna, gpu, [34, 1], 4, expert_cache_percent=percent, cpu_share=cpu_share)
+    assert error < TOLERANCE
+    assert (stats.expert_fetches > 0, stats.experts_on_cpu > 0) == (cpu_share < 1, cpu_share > 0)
+    assert sum(map(sum, stats.resident_experts)) <= 16 * percent / 100
+
+
+def test_dropping_the_fetches_is_noticed(gpu, laguna, monkeypatch):
+    monkeypatch.setattr(gpu_experts, "fetch", lambda *arguments: None)
+    error, _ = run(laguna, gpu, [1], 3, expert_cache_percent=25, cpu_share=0)
+    assert not error < 2 * TOLERANCE
+
+
+def test_granite(gpu, tmp_path):
+    error, _ = run(write_granite(tmp_path, num_hidden_layers=2), gpu, [2], 2, expert_cache_percent=50)
+    assert error < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("percent", [100, 25])
+def test_long_prompts_in_a_batch(gpu, laguna, percent):
+    error, stats = run(laguna, gpu, [9000, 700, 40, 5], 70, context=12000, expert_cache_percent=percent)
+    assert error < 2 * TOLERANCE
+    assert stats.pages_in_use == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("percent", [100, 30])
+def test_granite_at_its_real_shapes(gpu, tmp_path, percent):
+    shapes = {"vocab_size": 49155, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24}
+    shapes |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8}
+    torch.set_num_threads(8)
+    folder, prompt = write_granite(tmp_path, **shapes), prompt_of(100)
+    engine, logits = engine_for(folder, gpu, expert_cache_percent=percent), []
+    sample = engine.sampler.sample
+    engine.sampler.sample = lambda spans: (logits.append(engine.runner.logits[0].cpu()), sample(spans))[1]
+    (reply,) = replies(engine, [prompt], 32)
+    engine.close()
+    expected = reference_logits(folder, prompt + [token.id for token in reply[:-1]])[99:].log_softmax(1)
+    divergence = (expected.exp() * (expected - torch.stack(logits).log_softmax(1))).sum(1).mean()
+    print(f"mean KL {divergence:.6f}; mean entropy {-(expected.exp() * expected).sum(1).mean():.2f}")
+    assert divergence < 0.01
