@@ -47,44 +47,68 @@ void product(const float* a, const float* b, float* c, const float* kept, int ro
   }
 }
 
-// To [PAGE_TOKENS, width]. Places outside [first, end) may hold any bytes, so they become zeros unread.
-void widen_page(const Pages& pages, PageVectors stored, int first, int end, float* out, int width) {
-  const int head_dim = pages.head_dim, vector_bytes = pages.vector_bytes();
-  const auto widen = [&](auto element) TG_LAMBDA {
-    for (int place = first; place < end; ++place) {
-      const u8* codes = stored.codes + place * vector_bytes;
-      for (int i = 0; i < head_dim; i += LANES) store_reals(out + place * width + i, element(codes, place, i));
+// How each type of page is read. `field` takes element i of the words in each lane; `load` takes LANES elements in a
+// row.
+struct Bf16Elements {
+  static constexpr int BYTES = 2;
+  static TG_INLINE Reals field(Words words, int i) { return Reals(i == 0 ? words << 16 : words & 0xffff0000); }
+  static TG_INLINE Reals load(const u8* source) { return Reals(load_u16s(source) << 16); }
+};
+
+struct Fp8Elements {
+  static constexpr int BYTES = 1;
+  static TG_INLINE Reals field(Words words, int i) {
+    return E4M3_OVER_F16 * reals_from_f16(f16_pair_from_e4m3(words >> 8 * i & 0xff));
+  }
+  static TG_INLINE Reals load(const u8* source) { return E4M3_OVER_F16 * load_e4m3s(source); }
+};
+
+struct Int8Elements {
+  static constexpr int BYTES = 1;
+  static TG_INLINE Reals field(Words words, int i) { return to_reals(Ints(words << (24 - 8 * i)) >> 24); }
+  static TG_INLINE Reals load(const u8* source) { return to_reals(load_i8s(source)); }
+};
+
+// To [head_dim, PAGE_TOKENS], so that a vector of scores needs no sum across lanes. Unwritten places spoil only their
+// own scores, which are masked. `upcoming` is fetched meanwhile.
+template <class Elements>
+void widen_keys(PageVectors stored, const u8* upcoming, int head_dim, float* out) {
+  constexpr int PER_WORD = 4 / Elements::BYTES;
+  const int vector_bytes = head_dim * Elements::BYTES;
+  for (int place = 0; place < PAGE_TOKENS; place += LANES) {
+    const Reals scales = Elements::BYTES == 1 ? load_reals(stored.scales + place) : splat(1.0f);
+    for (int byte = 0; byte < vector_bytes; byte += 16) {
+      const u8* first = stored.codes + place * vector_bytes + byte;
+      Words words[4];
+      TG_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        words[i] = load_quads([&](u32 quad) TG_LAMBDA { return first + (4 * quad + i) * vector_bytes; });
+      }
+      transpose(words);
+      float* target = out + byte / Elements::BYTES * PAGE_TOKENS + place;
+      TG_UNROLL
+      for (int i = 0; i < 4 * PER_WORD; ++i) {
+        store_reals(target + i * PAGE_TOKENS, scales * Elements::field(words[i / PER_WORD], i % PER_WORD));
+      }
+      TG_UNROLL
+      for (int line = 0; line < LANES / 4; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
     }
-  };
-  __builtin_memset(out, 0, first * width * sizeof(float));
-  __builtin_memset(out + end * width, 0, (PAGE_TOKENS - end) * width * sizeof(float));
-  switch (pages.type) {
-    case KvType::BF16:
-      return widen([](const u8* codes, int, int i) { return Reals(load_u16s(codes + 2 * i) << 16); });
-    case KvType::FP8:
-      return widen([&](const u8* codes, int place, int i) {
-        return E4M3_OVER_F16 * stored.scales[place] * load_e4m3s(codes + i);
-      });
-    case KvType::INT8:
-      return widen(
-          [&](const u8* codes, int place, int i) { return stored.scales[place] * to_reals(load_i8s(codes + i)); });
   }
 }
 
-// From [PAGE_TOKENS, width] to [head_dim, PAGE_TOKENS], so that a vector of scores needs no sum across lanes.
-void transpose_page(const float* keys, int width, int head_dim, float* out) {
-  for (int place = 0; place < PAGE_TOKENS; place += LANES) {
-    for (int dim = 0; dim < head_dim; dim += 4) {
-      Words vectors[4];
-      TG_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        vectors[i] = load_quads([&](u32 quad) TG_LAMBDA {
-          return reinterpret_cast<const u8*>(keys + (place + 4 * quad + i) * width + dim);
-        });
-      }
-      transpose(vectors);
-      TG_UNROLL
-      for (int i = 0; i < 4; ++i) store_reals(out + (dim + i) * PAGE_TOKENS + place, Reals(vectors[i]));
+// To [PAGE_TOKENS, width]. Places outside [first, end) may hold any bytes, so they become zeros unread.
+template <class Elements>
+void widen_values(PageVectors stored, const u8* upcoming, int head_dim, int first, int end, float* out, int width) {
+  const int vector_bytes = head_dim * Elements::BYTES;
+  __builtin_memset(out, 0, first * width * sizeof(float));
+  __builtin_memset(out + end * width, 0, (PAGE_TOKENS - end) * width * sizeof(float));
+  for (int place = first; place < end; ++place) {
+    const float scale = Elements::BYTES == 1 ? stored.scales[place] : 1.0f;
+    const u8* source = stored.codes + place * vector_bytes;
+    for (int byte = 0; byte < vector_bytes; byte += 64)
+      __builtin_prefetch(upcoming + place * vector_bytes + byte, 0, 2);
+    for (int i = 0; i < head_dim; i += LANES) {
+      store_reals(out + place * width + i, scale * Elements::load(source + i * Elements::BYTES));
     }
   }
 }
@@ -114,11 +138,12 @@ struct RunningSoftmax {
   }
 };
 
-void attend(const Pages& pages, const AttentionTask& task, u8* scratch) {
+template <class Elements>
+void attend_to(const Pages& pages, const AttentionTask& task, u8* scratch) {
   const int head_dim = pages.head_dim, width = attention_width(head_dim), count = task.rows * task.group;
   float* next = reinterpret_cast<float*>(scratch);
   const auto take = [&](int floats) { return (next += floats) - floats; };
-  float *widened = take(PAGE_TOKENS * width), *keys = take(PAGE_TOKENS * width);
+  float* widened = take(PAGE_TOKENS * width);
   float *mixed = take(count * width), *queries = take(count * width), *scores = take(count * PAGE_TOKENS);
   float* kept = take(count);
   auto* softmax = reinterpret_cast<RunningSoftmax*>(take(2 * count));
@@ -127,7 +152,6 @@ void attend(const Pages& pages, const AttentionTask& task, u8* scratch) {
   const auto head_of = [&](int i) {
     return u64(i / task.group * pages.heads + task.head) * task.group + i % task.group;
   };
-  if (width != head_dim) __builtin_memset(widened, 0, PAGE_TOKENS * width * sizeof(float));
   __builtin_memset(mixed, 0, count * width * sizeof(float));
   for (int i = 0; i < count; ++i) {
     const float* q = task.q + head_of(i) * head_dim;
@@ -138,16 +162,18 @@ void attend(const Pages& pages, const AttentionTask& task, u8* scratch) {
   for (int page = task.start / PAGE_TOKENS; page * PAGE_TOKENS < task.end; ++page) {
     const int base = page * PAGE_TOKENS;
     const int first = task.start > base ? task.start - base : 0, end = smaller(PAGE_TOKENS, task.end - base);
-    widen_page(pages, pages.vectors(task.sequence, page, KvPart::KEYS, task.head), first, end, widened, width);
-    transpose_page(widened, width, head_dim, keys);
-    product(queries, keys, scores, nullptr, count, head_dim, PAGE_TOKENS);
+    const auto stored = [&](int number, KvPart part) { return pages.vectors(task.sequence, number, part, task.head); };
+    const PageVectors values = stored(page, KvPart::VALUES);
+    const PageVectors next_keys = stored(smaller(page + 1, (task.end - 1) / PAGE_TOKENS), KvPart::KEYS);
+    widen_keys<Elements>(stored(page, KvPart::KEYS), values.codes, head_dim, widened);
+    product(queries, widened, scores, nullptr, count, head_dim, PAGE_TOKENS);
     for (int i = 0; i < count; ++i) {
       const int position = task.first_position + i / task.group;
       const int from = pages.first_visible(position) - base;
       kept[i] =
           softmax[i].take(scores + i * PAGE_TOKENS, from > first ? from : first, smaller(end, position + 1 - base));
     }
-    widen_page(pages, pages.vectors(task.sequence, page, KvPart::VALUES, task.head), first, end, widened, width);
+    widen_values<Elements>(values, next_keys.codes, head_dim, first, end, widened, width);
     product(scores, widened, mixed, kept, count, PAGE_TOKENS, width);
   }
 
@@ -156,6 +182,17 @@ void attend(const Pages& pages, const AttentionTask& task, u8* scratch) {
     const float inverse = 1.0f / softmax[i].sum;
     for (int dim = 0; dim < head_dim; ++dim) out[dim] = inverse * mixed[i * width + dim];
     if (task.log_sums) task.log_sums[head_of(i)] = softmax[i].peak + __builtin_logf(softmax[i].sum);
+  }
+}
+
+void attend(const Pages& pages, const AttentionTask& task, u8* scratch) {
+  switch (pages.type) {
+    case KvType::BF16:
+      return attend_to<Bf16Elements>(pages, task, scratch);
+    case KvType::FP8:
+      return attend_to<Fp8Elements>(pages, task, scratch);
+    case KvType::INT8:
+      return attend_to<Int8Elements>(pages, task, scratch);
   }
 }
 

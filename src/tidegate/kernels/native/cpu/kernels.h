@@ -43,12 +43,12 @@ struct AttentionTask {
   float* log_sums;  // each softmax's logarithmic denominator, wanted where other tasks have the other keys
 };
 
-// Heads are padded to the widest register tile.
+// Heads are padded to the widest register tile. What is computed in the padding is never read.
 constexpr int attention_width(int head_dim) { return (head_dim + 63) / 64 * 64; }
 
-// Two widened pages; for each query, its own copy, its result, a page of scores and three numbers.
+// A widened page; for each query, its own copy, its result, a page of scores and three numbers.
 constexpr u64 attention_bytes(int queries, int head_dim) {
-  return sizeof(float) * (2 * (PAGE_TOKENS + queries) * attention_width(head_dim) + queries * (PAGE_TOKENS + 3));
+  return sizeof(float) * ((PAGE_TOKENS + 2 * queries) * attention_width(head_dim) + queries * (PAGE_TOKENS + 3));
 }
 
 struct FormatKernels {

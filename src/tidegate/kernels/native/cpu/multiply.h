@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "grid_streams.h"
 #include "streams.h"
 
 namespace tg {
@@ -123,16 +124,18 @@ struct AnyCodeStrip : CodeStrip<Range::SIGNED> {
     return CodeStrip::accumulate(HAS_OFFSET ? sums : sums + offset * x.sum, x);
   }
 
+  // Through scalar pointers: assigning to a vector's element would rewrite the whole vector.
   TG_INLINE void set(int lane, const Codes& group) {
     TG_UNROLL
-    for (int i = 0; i < 4; ++i) codes[i][lane] = group.words[i] ^ SIGNED_BIAS * EACH_BYTE;
-    scale[lane] = group.scale;
-    offset[lane] = SIGNED_BIAS == 0 ? group.offset : group.offset - float(SIGNED_BIAS) * group.scale;
+    for (int i = 0; i < 4; ++i) reinterpret_cast<u32*>(codes + i)[lane] = group.words[i] ^ SIGNED_BIAS * EACH_BYTE;
+    reinterpret_cast<float*>(&scale)[lane] = group.scale;
+    reinterpret_cast<float*>(&offset)[lane] =
+        SIGNED_BIAS == 0 ? group.offset : group.offset - float(SIGNED_BIAS) * group.scale;
   }
 };
 
 template <class Format>
-void unpack_codes(Matrix weights, int row, AnyCodeStrip* strips) {
+void unpack_codes(Matrix weights, int row, AnyCodeStrip* __restrict strips) {
   const u32 groups = weights.columns / 16;
   if (groups % LANES != 0) strips[groups / LANES] = AnyCodeStrip{};
   for (u32 group = 0; group < groups; ++group) {

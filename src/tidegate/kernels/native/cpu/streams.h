@@ -121,6 +121,15 @@ struct Stream<Q6_K> : CodeSteps<Range::SMALL, Q6_K::BLOCK_BYTES> {
   }
 };
 
+// The F16 at the start of each of a step's eight blocks of 32 weights.
+TG_INLINE Reals small_block_scales(const u8* blocks, int block_bytes, int part) {
+  typedef u16 Halves __attribute__((vector_size(16)));
+  Halves scales = {};
+  TG_UNROLL
+  for (int i = 0; i < LANES / 2; ++i) scales[i] = load<u16>(blocks + block_bytes * (part * LANES / 2 + i));
+  return reals_from_f16(halves_by_lane(Quad(scales), lane_numbers() / 2));
+}
+
 template <>
 struct Stream<Q8_0> : CodeSteps<Range::SIGNED, 8 * Q8_0::BLOCK_BYTES> {
   using Steps::Steps;
@@ -128,13 +137,28 @@ struct Stream<Q8_0> : CodeSteps<Range::SIGNED, 8 * Q8_0::BLOCK_BYTES> {
   TG_INLINE Strip strip(u64 step, int part) const {
     constexpr int BLOCK = Q8_0::BLOCK_BYTES;
     const u8* blocks = bytes_at(step);
-    typedef u16 Halves __attribute__((vector_size(16)));
-    Halves scales = {};
-    TG_UNROLL
-    for (int i = 0; i < LANES / 2; ++i) scales[i] = load<u16>(blocks + BLOCK * (part * LANES / 2 + i));
     return make_strip<Range::SIGNED>(
         [&](int i) TG_LAMBDA { return load_quarters(part, blocks + BLOCK * (i / 2) + 2 + 16 * (i % 2), 2 * BLOCK); },
-        reals_from_f16(halves_by_lane(Quad(scales), lane_numbers() / 2)));
+        small_block_scales(blocks, BLOCK, part));
+  }
+};
+
+// The i-th group of each quarter, from runs of 16 bytes that lie `stride` apart and hold two groups each.
+TG_INLINE Words uneven_codes(const u8* first, int stride, int part, int i) {
+  const Four<u32> values = iq4_values();
+  return shuffle_bytes(repeat(Quad{values.at[0], values.at[1], values.at[2], values.at[3]}),
+                       fields<4>(load_quarters(part, first + stride * (i / 2), 2 * stride), 4 * (i % 2)));
+}
+
+template <>
+struct Stream<IQ4_NL> : CodeSteps<Range::SIGNED, 8 * IQ4_NL::BLOCK_BYTES> {
+  using Steps::Steps;
+
+  TG_INLINE Strip strip(u64 step, int part) const {
+    const u8* blocks = bytes_at(step);
+    return make_strip<Range::SIGNED>([&](int i)
+                                         TG_LAMBDA { return uneven_codes(blocks + 2, IQ4_NL::BLOCK_BYTES, part, i); },
+                                     small_block_scales(blocks, IQ4_NL::BLOCK_BYTES, part));
   }
 };
 
@@ -144,14 +168,10 @@ struct Stream<IQ4_XS> : CodeSteps<Range::SIGNED, IQ4_XS::BLOCK_BYTES> {
 
   TG_INLINE Strip strip(u64 step, int part) const {
     const u8* block = bytes_at(step);
-    const Four<u32> values = iq4_values();
-    const Words table = repeat(Quad{values.at[0], values.at[1], values.at[2], values.at[3]});
     const Words run = groups_of(part) / 2;
     const Words scale = (load<u32>(block + 4) >> 4 * run & 15) | (load<u32>(block) >> (16 + 2 * run) & 3) << 4;
-    const auto group = [&](int i) TG_LAMBDA {
-      return shuffle_bytes(table, fields<4>(load_quarters(part, block + 8 + 16 * (i / 2), 32), 4 * (i % 2)));
-    };
-    return make_strip<Range::SIGNED>(group, load_f16(block) * to_reals(Ints(scale) - 32));
+    return make_strip<Range::SIGNED>([&](int i) TG_LAMBDA { return uneven_codes(block + 8, 16, part, i); },
+                                     load_f16(block) * to_reals(Ints(scale) - 32));
   }
 };
 
@@ -175,17 +195,30 @@ TG_INLINE Words plain_nibbles(const u8* packed, int part, int i) {
   return (doubled & 0x000f000f) | (doubled >> 4 & 0x0f000f00);
 }
 
-template <>
-struct Stream<INT4_G32> : CodeSteps<Range::SMALL, 128> {
+template <u32 GROUP>
+struct Int4Steps : CodeSteps<Range::SMALL, 128> {
   const u8* scales;
 
-  TG_INLINE Stream(Matrix m, int row) : Steps(m, row), scales(INT4_G32::scale_at(m, row, 0)) {}
+  TG_INLINE Int4Steps(Matrix m, int row) : Steps(m, row), scales(Int4<GROUP>::scale_at(m, row, 0)) {}
 
   TG_INLINE Strip strip(u64 step, int part) const {
-    const Reals scale = Reals(halves_by_lane(load<Quad>(scales + 16 * step), groups_of(part) / 2) << 16);
+    constexpr int SCALE_BYTES = 2 * STEP_COLUMNS / GROUP;
+    Quad table = {};
+    __builtin_memcpy(&table, scales + SCALE_BYTES * step, SCALE_BYTES);
+    const Reals scale = Reals(halves_by_lane(table, groups_of(part) / (GROUP / 16)) << 16);
     return make_strip<Range::SMALL>([&](int i) TG_LAMBDA { return plain_nibbles(bytes_at(step), part, i); }, scale,
                                     -8.0f * scale);
   }
+};
+
+template <>
+struct Stream<INT4_G32> : Int4Steps<32> {
+  using Int4Steps::Int4Steps;
+};
+
+template <>
+struct Stream<INT4_G128> : Int4Steps<128> {
+  using Int4Steps::Int4Steps;
 };
 
 // LANES bytes of E4M3, each divided by E4M3_OVER_F16.

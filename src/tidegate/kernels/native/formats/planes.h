@@ -8,8 +8,6 @@ namespace tg {
 // Codes of CODE_BITS bits, with a scale of SCALE_BYTES bytes for each GROUP of them.
 template <u32 CODE_BITS, u32 GROUP, u32 SCALE_BYTES>
 struct Planes {
-  static constexpr u32 SCALE_WEIGHTS = GROUP;
-
   static TG_INLINE const u8* codes_at(Matrix m, int row, int column) {
     return m.data + index_of(m, row, column) / (8 / CODE_BITS);
   }
