@@ -135,9 +135,9 @@ def test_without_tools_markup_is_text():
     assert parse(f"{SAVE}</think>{SAVE}", thinking=True, tools={}) == (SAVE, SAVE, [])
 
 
-FRAGMENTS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</think>",
-             "</assistant>", "<user>", "save", "body", "mode", "note", "null", "12", " ", "\n", "<", '"', "é", "some words",
-             SAVE, "<tool_call>save<arg_key>note</arg_key><arg_value>", "</arg_value></tool_call>"]  # fmt: skip
+TAGS = [f"<{slash}{tag}>" for slash in ("", "/") for tag in ("tool_call", "arg_key", "arg_value", "think", "assistant")]
+WORDS = ["<user>", "save", "body", "mode", "note", "null", "12", " ", "\n", "<", '"', "é", "some words"]
+FRAGMENTS = [*TAGS, *WORDS, SAVE, "<tool_call>save<arg_key>note</arg_key><arg_value>", "</arg_value></tool_call>"]
 
 
 @seeded
@@ -173,6 +173,7 @@ def test_what_the_template_would_write_is_read_back(reasoning, text, calls):
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": "object"}, '{"a": "two\nlines"}', {"a": "two\nlines"}),
+        ({"type": "array"}, "['\\ud83d']", ["\ufffd"]),
         ({"type": "object"}, '{"a": ', '{"a": '),
         ({"type": "array"}, "[" * 5000, "[" * 5000),
         ({"type": ["string", "null"]}, "null", None),
@@ -197,7 +198,7 @@ def test_what_the_template_would_write_is_read_back(reasoning, text, calls):
 def test_the_schema_types_an_argument(schema, text, expected):
     cycle = {"anyOf": [{"$ref": "#/$defs/cycle"}] * 2}
     parameters = {"properties": {"key": schema}, "$defs": {"name": {"type": "string"}, "cycle": cycle}}
-    assert argument_json(argument_types(parameters, "key"), text) == json.dumps(expected)
+    assert argument_json(argument_types(parameters, "key"), text) == json.dumps(expected, ensure_ascii=False)
 
 
 @pytest.mark.parametrize(

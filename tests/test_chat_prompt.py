@@ -194,6 +194,18 @@ def test_the_prompt_is_the_tokenizers_own_and_marks_the_end_of_each_message(fron
         assert ends == ["system>", "system>", "user>", "assistant>", "tool_response>", "tool_response>"]
 
 
+def test_a_closing_tag_inside_a_message_marks_nothing(frontend):
+    assert len(request_for(frontend, [user("<user>a</user>\n" * 50)]).marks) == 1
+
+
+def test_a_result_that_is_not_text_still_reaches_the_prompt(frontend):
+    results = [{"role": "tool", "content": value} for value in ({"ok": "é"}, [1, 2], 7)]
+    prompt = frontend.render(conversation(results))
+    assert all(f"<tool_response>{text}</" in prompt for text in ('{"ok": "é"}', "[1, 2]", "7"))
+    found = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "grep"}]}
+    assert "Available tool: grep" in frontend.render(MessagesBody.read({"messages": [user([found])]}).conversation())
+
+
 def test_a_raw_prompt_has_one_bos_and_token_ids_have_none(frontend):
     prompts = [frontend.complete(prompt, Options()).request.prompt for prompt in ("a", f"{EOS}a", [100])]
     assert [prompt.count(EOS_ID) for prompt in prompts] == [1, 1, 0]
@@ -208,6 +220,7 @@ def test_a_raw_prompt_has_one_bos_and_token_ids_have_none(frontend):
         ({}, {"reasoning_effort": "none"}, False),
         ({}, {"reasoning": {"enabled": False}}, False),
         ({}, {"thinking": {"type": "disabled"}}, False),
+        ({}, {"thinking": False}, False),
         ({}, {"enable_thinking": False}, False),
         ({}, {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, True),
     ],

@@ -13,8 +13,8 @@ from tidegate.chat.reply import Reply
 from tidegate.chat.wire import Chat
 from tidegate.checkpoint.hub import DEFAULT_MODEL, locate
 from tidegate.checkpoint.open import read_text
+from tidegate.engine.load import load_engine
 from tidegate.engine.messages import Failed, Prefilled, Token
-from tidegate.engine.process import load_engine
 from tidegate.engine.settings import Settings
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import KvType

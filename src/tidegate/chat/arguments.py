@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from tidegate.chat.json_text import read_json
+from tidegate.chat.json_text import read_json, well_formed
 
 Types = frozenset[str] | None  # JSON Schema's names; None when the schema does not say
 
@@ -29,7 +29,7 @@ def argument_json(types: Types, text: str) -> str:
         for read in (read_json, ast.literal_eval):
             try:
                 value = read(text.strip())
-                encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
+                encoded = well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
             if types is None or "string" not in types or _type_of(json.loads(encoded)) in types - {"string"}:

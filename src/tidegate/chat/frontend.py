@@ -24,6 +24,7 @@ from tidegate.errors import TidegateError
 BANNED = -1e4  # a logit bias that no model overcomes
 # Under a token limit, reasoning is closed in time to leave a quarter of it for the answer, within these bounds.
 LEAST_ANSWER_ROOM, MOST_ANSWER_ROOM = 256, 4096
+COMPLETION_TOKENS = 16  # OpenAI's default; raw text may never come to a stop token
 CHARACTERS_PER_TOKEN = 8  # about twice what real text averages
 
 
@@ -60,7 +61,7 @@ class Frontend:
         self._defaults = defaults
         source = defaults.template or assets.template or ""
         self._template = ChatTemplate(source) if source else None
-        self._thinks = THINK_END in source
+        self._thinks = THINK_END in source and THINK_END in self.vocabulary.added
         self._calls_tools = KEY in source
         self._recall = Recall()
         self._ids = itertools.count()
@@ -71,7 +72,7 @@ class Frontend:
             self._refuse_far_too_long(prompt)
             prompt = self.vocabulary.encode(prompt, add_bos=True)
         self.vocabulary.check(prompt, "the prompt")
-        options = options.over(self._defaults.options)
+        options = options.over(self._defaults.options).over(Options(max_tokens=COMPLETION_TOKENS))
         return Reply(self._request(prompt, options), self.vocabulary, options.stop)
 
     def chat(self, conversation: Conversation, options: Options) -> Reply:
@@ -183,7 +184,7 @@ class Frontend:
         budget = _thinking_budget(options, limit) if reasons else None
         if grammar is None and budget is None:
             return None
-        return Steering(grammar, self.vocabulary.added.get(THINK_END) if reasons else None, budget)
+        return Steering(grammar, self.vocabulary.added[THINK_END] if reasons else None, budget)
 
 
 def _thinking_budget(options: Options, limit: int) -> int | None:

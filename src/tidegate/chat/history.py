@@ -22,7 +22,8 @@ def repair(messages: list[Message]) -> list[Message]:
     for is_result, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
         if is_result:
             # The template shows no ids, so order alone ties a result to its call.
-            order = {call.id: index for index, call in enumerate(repaired[-1].calls)} if repaired else {}
+            calls = next((message.calls for message in reversed(repaired) if message.role == "assistant"), ())
+            order = {call.id: index for index, call in enumerate(calls)}
             repaired += sorted(run, key=lambda result: order.get(result.call_id or "", len(order)))
         else:
             repaired += map(_with_reasoning_apart, run)

@@ -1,9 +1,10 @@
 """JSON from outside, read so that the rest of the program can trust its strings and its depth."""
 
 import json
+import math
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 MAX_DEPTH = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -13,7 +14,9 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 def read_json(text: str | bytes) -> Any:
     """Raises ValueError. Half a surrogate pair, which JavaScript leaves when it cuts a string, becomes U+FFFD."""
     try:
-        return map_strings(json.loads(text, strict=False, parse_constant=_refuse), well_formed, MAX_DEPTH)
+        return map_strings(
+            json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite), well_formed, MAX_DEPTH
+        )
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
 
@@ -35,5 +38,7 @@ def map_strings(value: Any, change: Callable[[str], str], depth_left: int = 2 * 
     return {change(key): map_strings(item, change, depth_left - 1) for key, item in value.items()}
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number

@@ -5,6 +5,7 @@ TURN, TURN_END = "<assistant>", "</assistant>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 KEY, KEY_END = "<arg_key>", "</arg_key>"
 VALUE, VALUE_END = "<arg_value>", "</arg_value>"
+MESSAGE_ENDS = frozenset({"</system>", "</user>", "</tool_response>"})  # ordinary text, unlike TURN_END
 
 # Single tokens that occur inside a turn. The model reads and writes these strings in no other way.
 INLINE_TOKENS = frozenset({THINK, THINK_END, CALL, CALL_END})

@@ -1,11 +1,13 @@
 """Text to tokens and back, for a byte-level tokenizer."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import accumulate
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
-from tidegate.chat.markup import INLINE_TOKENS, TURN
+from tidegate.chat.markup import INLINE_TOKENS, MESSAGE_ENDS, TURN
 from tidegate.checkpoint.open import TextAssets
 from tidegate.errors import TidegateError
 
@@ -16,13 +18,18 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i,
 
 # Put inside a token's spelling so that it no longer matches. Valid text never holds half a surrogate pair.
 _BREAK = "\udfff"
-_MESSAGE_END = re.compile(r"</(?:system|user|tool_response)>(?=\n(?:<|\Z))")
 _REMEMBERED_CHARACTERS = 16 << 20
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(spellings, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def _tokens_before(encoding: Encoding, character: int) -> int:
+    return bisect_right(
+        range(len(encoding)), character, key=lambda token: (encoding.token_to_chars(token) or (0, 0))[1]
+    )
 
 
 class Vocabulary:
@@ -37,7 +44,8 @@ class Vocabulary:
         self.added = {token.content: index for index, token in added.items()}
         self._bytes = {index: token.content.encode() for index, token in added.items()}
         self._any_added = _any_of(self.added)
-        self._any_control = _any_of(self.added.keys() - INLINE_TOKENS)
+        self._any_control = _any_of((self.added.keys() - INLINE_TOKENS) | MESSAGE_ENDS)
+        self._any_message_end = _any_of(MESSAGE_ENDS)
         special = {index for index, token in added.items() if token.special and token.content != TURN}
         self.hidden = (special - {self.added.get(tag) for tag in INLINE_TOKENS}) | assets.stop_tokens
 
@@ -69,7 +77,7 @@ class Vocabulary:
                 if tokens[-1] in self.stop_tokens and len(tokens) > 1:
                     marks.append(len(tokens))
             elif part:
-                run, ends = self._encode_run(self.unquote(part))
+                run, ends = self._encode_run(part)
                 marks += [len(tokens) + end for end in ends]
                 tokens += run
         return tokens, marks
@@ -77,9 +85,10 @@ class Vocabulary:
     def _encode_run(self, text: str) -> tuple[list[int], list[int]]:
         """An agent resends its whole history every turn, and 256K tokens take a second to encode: so remember."""
         if (known := self._runs.get(text)) is None:
-            encoding = self._plain.encode_batch([text])[0]
-            ends = (encoding.char_to_token(end.end()) for end in _MESSAGE_END.finditer(text))
-            known = encoding.ids, [end for end in ends if end is not None]
+            parts = [self.unquote(part) for part in self._any_message_end.split(text)]
+            encoding = self._plain.encode_batch(["".join(parts)])[0]
+            ends = list(accumulate(map(len, parts)))[1::2]
+            known = encoding.ids, [_tokens_before(encoding, end) for end in ends]
             self._run_characters += len(text)
             if self._run_characters > _REMEMBERED_CHARACTERS:
                 self._runs, self._run_characters = {}, len(text)

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from tidegate.chat.conversation import Call, Conversation, Message, Mode, Role, Tool, ToolChoice, qualified
 from tidegate.chat.options import Fields
@@ -55,9 +55,9 @@ def role_of(name: str, where: str) -> Role:
     return ROLES[name]
 
 
-def arguments_text(arguments: Any) -> str:
-    """Some clients send a call's arguments already decoded."""
-    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+def as_text(value: Any) -> str:
+    """Some clients send a call's arguments, or its result, already decoded."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Function(Fields):
@@ -133,6 +133,11 @@ class Effort(Fields):
     max_tokens: int | None = Field(default=None, ge=0)
     budget_tokens: int | None = Field(default=None, ge=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_word(cls, given: Any) -> Any:
+        return {"enabled": given} if isinstance(given, bool) else {"effort": given} if isinstance(given, str) else given
+
     @property
     def thinking(self) -> bool | None:
         if self.enabled is not None or not (word := self.type or self.effort):
@@ -157,8 +162,8 @@ class _ToolCall(Fields):
 
     def call(self) -> Call:
         if self.custom is not None:
-            return Call(self.id, self.custom.name, arguments_text({"input": self.custom.input or ""}))
-        return Call(self.id, self.function.name, arguments_text(self.function.arguments))
+            return Call(self.id, self.custom.name, as_text({"input": self.custom.input or ""}))
+        return Call(self.id, self.function.name, as_text(self.function.arguments))
 
 
 class _ChatMessage(Fields):
@@ -172,6 +177,17 @@ class _ChatMessage(Fields):
     tool_calls: list[_ToolCall] = Field(default=[])
     function_call: _Called | None = None
     tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        if isinstance(content, list) and all(
+            isinstance(part, dict) and {"type", "text"} & part.keys() for part in content
+        ):
+            return content
+        if isinstance(content, dict) and content.get("type") == "text":
+            return [content]
+        return as_text(content)
 
     def message(self, where: str) -> Message:
         role = role_of("tool" if self.role == "function" else self.role, where)

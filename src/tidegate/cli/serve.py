@@ -10,13 +10,13 @@ from typing import Any
 
 from tidegate.cli.dropin import translate
 from tidegate.cli.flags import Parser, add_engine_flags, json_object, number, settings_from
-from tidegate.engine.process import EngineProcess, Loader, load_engine
+from tidegate.engine.process import EngineProcess, Loader, real_engine
 from tidegate.engine.settings import Settings
 from tidegate.errors import TidegateError
 from tidegate.server.settings import ServerSettings
 
 
-def main(arguments: list[str], load: Loader = load_engine) -> int:
+def main(arguments: list[str], load: Loader = real_engine) -> int:
     given = parse(arguments)
     if "model" not in given:
         from tidegate.checkpoint.hub import DEFAULT_MODEL

@@ -91,16 +91,16 @@ def frame(message: Order | Report) -> bytes:
     return LENGTH.pack(len(payload)) + payload
 
 
-def load_engine(settings: Settings, announce: Callable[[str], None], progress: Callable[[int, int], None]) -> Steppable:
-    from tidegate.engine import load  # brings in torch, which the server's process never needs
+def real_engine(settings: Settings, announce: Callable[[str], None], progress: Callable[[int, int], None]) -> Steppable:
+    from tidegate.engine.load import load_engine  # brings in torch, which the server's process never needs
 
-    return load.load_engine(settings, announce, progress)
+    return load_engine(settings, announce, progress)
 
 
 class EngineProcess:
     """Starts at once. `model` is a path or a Hugging Face name; what it leads to replaces `settings.model`."""
 
-    def __init__(self, model: str, settings: Settings, load: Loader = load_engine) -> None:
+    def __init__(self, model: str, settings: Settings, load: Loader = real_engine) -> None:
         self.socket, theirs = socket.socketpair()
         self.process = multiprocessing.get_context("spawn").Process(
             target=_run, args=(theirs, model, settings, load), name="tidegate-engine"

@@ -9,7 +9,8 @@ from pydantic import Field
 from tidegate.chat.conversation import Call, Conversation, Message, Tool, ToolChoice
 from tidegate.chat.frontend import warn_once
 from tidegate.chat.options import Fields, Options
-from tidegate.chat.wire import Content, Effort, Json, Part, ResponseFormat, arguments_text, message_of, role_of
+from tidegate.chat.wire import Content, Effort, Json, Part, ResponseFormat, as_text, message_of, role_of
+from tidegate.errors import TidegateError
 
 # Claude Code stamps this line anew for every request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
@@ -21,18 +22,21 @@ class _Block(Part):
     input: object = Field(default={})
     tool_use_id: str | None = None
     content: "str | list[_Block] | Json" = ""
+    tool_name: str = ""
     is_error: bool = False
     source: Json | str = ""
 
     def part(self) -> Part:
-        """A document of plain text is text."""
+        """A document of plain text is text, and so is what a search for tools found."""
+        if self.type == "tool_reference":
+            return Part(text=f"Available tool: {self.tool_name}")
         if isinstance(self.source, dict) and self.source.get("type") == "text":
             return Part(text=str(self.source.get("data", "")))
         return self
 
     def result(self) -> Message:
         content = self.content
-        parts: Content = [block.part() for block in content] if isinstance(content, list) else arguments_text(content)
+        parts: Content = [block.part() for block in content] if isinstance(content, list) else as_text(content)
         result = message_of("tool", parts, self.tool_use_id)
         return replace(result, content="Error") if self.is_error and not result.content else result
 
@@ -47,9 +51,11 @@ class _Turn(Fields):
         if isinstance(self.content, str):
             return [Message(role, self.content)]
         results = [block.result() for block in self.content if block.type == "tool_result"]
-        uses = [block for block in self.content if block.type == "tool_use" and role == "assistant"]
-        rest = [block.part() for block in self.content if block.type != "tool_result" and block not in uses]
-        calls = tuple(Call(use.id, use.name, arguments_text(use.input)) for use in uses)
+        uses = [block for block in self.content if block.type == "tool_use"]
+        if uses and role != "assistant":
+            raise TidegateError(f"{where}: only the assistant's turns can hold a tool_use.")
+        rest = [block.part() for block in self.content if block.type not in ("tool_result", "tool_use")]
+        calls = tuple(Call(use.id, use.name, as_text(use.input)) for use in uses)
         return results if results and not rest else [*results, replace(message_of(role, rest), calls=calls)]
 
 
@@ -93,7 +99,9 @@ class Body(Options):
         last = messages[-1] if messages else None
         if last is not None and self.system not in (None, []):
             system = message_of("system", self.system)
-            messages.insert(0, replace(system, content=_BILLING_LINE.sub("", system.content)))
+            content = _BILLING_LINE.sub("", system.content)
+            if content or not system.content:  # an empty one switches the template's own off
+                messages.insert(0, replace(system, content=content))
         return Conversation(
             messages=messages,
             tools=[Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools if _is_offered(tool)],

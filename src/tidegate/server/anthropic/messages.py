@@ -44,7 +44,7 @@ class MessageWriter(BlockWriter):
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
 
     def opening(self) -> str:
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "usage": self._usage()}
         return named_event({"type": "message_start", "message": message})
 
     def heartbeat(self) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import AliasChoices, Field, StrictInt, field_validator
+from pydantic import Field, StrictInt, field_validator
 
 from tidegate.chat.pieces import Text
 from tidegate.chat.reply import Placed, Reply
@@ -14,7 +14,6 @@ from tidegate.server.writer import Json, Writer
 
 class Body(ChunkedBody):
     prompt: str | list[StrictInt]
-    max_tokens: int | None = Field(default=16, validation_alias=AliasChoices("max_tokens", "n_predict"))
     top_logprobs: int | None = Field(default=None, validation_alias="logprobs", ge=0, le=MAX_LOGPROBS)
     response_format: dict[str, Any] = Field(default={})
 

@@ -16,7 +16,7 @@ from tidegate.chat.wire import (
     Json,
     Part,
     ResponseFormat,
-    arguments_text,
+    as_text,
     message_of,
     role_of,
     tool_choice_of,
@@ -64,9 +64,9 @@ class _Item(Fields):
         if self.type.endswith("_call"):
             name = qualified(self.namespace, self.name or self.type.removesuffix("_call"))
             arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments or self.action
-            return Message("assistant", calls=(Call(self.call_id, name, arguments_text(arguments)),))
+            return Message("assistant", calls=(Call(self.call_id, name, as_text(arguments)),))
         if self.type.endswith("_output"):
-            output = arguments_text(self.output) if isinstance(self.output, dict) else self.output
+            output = as_text(self.output) if isinstance(self.output, dict) else self.output
             return message_of("tool", output, self.call_id)
         raise TidegateError(f"{where}: items of type {self.type!r} are not supported; send the history in full.")
 
