@@ -1,6 +1,7 @@
 """The CPU back end: every kernel runs in the native library, on fp32 activations."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -36,15 +37,15 @@ class CpuKernels(Kernels):
         self.library.linear(x, head.data, head.format, head.rows, out)
 
     def ffn(self, x: Tensor, network: Ffn) -> Tensor:
-        count, out = len(x), torch.empty(x.shape)
-        self.library.ffn(x, network.layout, torch.full((count,), network.data.data_ptr()), torch.arange(count), out)
+        addresses, out = _repeated(network.data.data_ptr(), len(x)), torch.empty(x.shape)
+        self.library.ffn(x, network.layout, addresses, _tokens_of_pairs(len(x), 1), out)
         return out
 
     def routed_ffn(self, x: Tensor, layout: FfnLayout, addresses: Tensor) -> Tensor:
         """Each token through the networks at its row of `addresses`: [T, K, H]."""
         count, top_k = addresses.shape
         out = torch.empty(count * top_k, layout.hidden)
-        self.library.ffn(x, layout, addresses.flatten(), torch.arange(count * top_k) // top_k, out)
+        self.library.ffn(x, layout, addresses.flatten(), _tokens_of_pairs(count, top_k), out)
         return out.view(count, top_k, -1)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -66,3 +67,14 @@ class CpuKernels(Kernels):
         out = torch.empty(len(q), q.shape[1] * q.shape[2])
         self.library.attend(q, gate, scale, rows, kv, out)
         return out
+
+
+# Cached, so that a recorded step does not make them again.
+@lru_cache(maxsize=16)
+def _tokens_of_pairs(count: int, top_k: int) -> Tensor:
+    return torch.arange(count * top_k) // top_k
+
+
+@lru_cache(maxsize=256)
+def _repeated(address: int, count: int) -> Tensor:
+    return torch.full((count,), address)

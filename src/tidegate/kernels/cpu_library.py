@@ -2,9 +2,10 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_double, c_uint64, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import torch
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -48,6 +49,7 @@ class CpuLibrary:
         self._handle = c_void_p()
         _raise_failure(c.native().tg_open(threads, usable.index(self.instruction_set), byref(self._handle)))
         self._served_tensors: list[Tensor] = []
+        self._report: Callable[[Callable[[], None]], None] | None = None
         self._release = weakref.finalize(self, _release, self._handle, self._served_tensors)
 
     def close(self) -> None:
@@ -163,10 +165,21 @@ class CpuLibrary:
         self._call("tg_served", byref(nbytes), byref(seconds))
         return nbytes.value, seconds.value
 
+    @contextmanager
+    def reporting_to(self, report: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+        """Hands over each call, already checked, in a form that can be made again for as long as its tensors live."""
+        self._report = report
+        try:
+            yield
+        finally:
+            self._report = None
+
     def _call(self, function: str, *arguments: object) -> None:
         if not self._handle:
             raise RuntimeError("the CPU library is closed")
         _raise_failure(getattr(c.native(), function)(self._handle, *arguments))
+        if self._report:
+            self._report(partial(self._call, function, *arguments))
 
 
 def instruction_sets() -> list[str]:
