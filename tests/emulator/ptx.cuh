@@ -116,6 +116,7 @@ extern "C" void launch(void* kernel, unsigned columns, unsigned rows, unsigned c
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::arrive(emulator::block_barrier); }
+inline void __syncwarp() {}
 inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __float_as_uint(float value) { return tg::load<unsigned>(reinterpret_cast<tg::u8*>(&value)); }
@@ -203,6 +204,12 @@ void await_copy_groups() {
 }
 
 inline const u8* global_address(u64 address) { return reinterpret_cast<const u8*>(address); }
+inline Four<u32> load_16_bytes(const void* address, int index) {
+  if (u64(address) % 16) std::abort();  // as a GPU would fault
+  return static_cast<const Four<u32>*>(address)[index];
+}
+
+inline void store_16_bytes(void* address, int index, Four<u32> v) { static_cast<Four<u32>*>(address)[index] = v; }
 inline Four<float> load_uncached(const Four<float>* address) { return *address; }
 inline u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 

@@ -1,6 +1,7 @@
 """An NVIDIA GPU: streams, graphs, pinned memory and kernel launches."""
 
 import ctypes
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -112,9 +113,13 @@ class Gpu(Device):
     def replayable(self, work: Callable[[], None]) -> Callable[[], None]:
         work()  # compiles and loads its kernels, which a capture does not allow
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
-        work()
-        graph.capture_end()
+        gc.disable()  # collecting an old graph would spoil the capture
+        try:
+            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+            work()
+            graph.capture_end()
+        finally:
+            gc.enable()
         return graph.replay
 
     def run_triton(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:

@@ -11,8 +11,8 @@ from tidegate.kernels.layout import FEW_ROWS, GPU_COLUMN_STEP, FfnLayout
 from tidegate.kernels.operands import Matrix
 
 NARROW_TILE = 8
+EAGER = False
 WIDE_WARPS, WIDE_STAGES = 8, 3
-FLOAT_FORMATS = {Format.F32, Format.F16, Format.BF16, Format.FP8_BLOCK}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def expand(gpu: Gpu, matrix: Matrix, row_ids: Tensor | None, out: Tensor) -> Non
 def narrow_split(shape: Shape) -> tuple[int, int]:
     """How many warps share a row's steps, and how many steps each loads at once."""
     steps = shape.columns // GPU_COLUMN_STEP
-    in_flight = next(n for n in (3, 2, 1) if steps % n == 0 and (n < 3 or shape.top not in FLOAT_FORMATS))
+    in_flight = next(n for n in (4, 2, 1) if steps % n == 0 and (n < 4 or shape.top is Format.Q4_K))
     return next(n for n in range(12, 0, -1) if steps // in_flight % n == 0), in_flight
 
 
@@ -97,7 +97,7 @@ def _narrow(gpu: Gpu, shape: Shape, constants: Constants, tiles: int, *arguments
     out = arguments[-1]
     assert isinstance(out, Tensor)
     warps, in_flight = narrow_split(shape)
-    constants = {**shape.constants, **constants, "WARPS": warps, "IN_FLIGHT": in_flight, "Output": out.dtype}
+    constants = {**shape.constants, **constants, "WARPS": warps, "IN_FLIGHT": in_flight, "EAGER": EAGER, "Output": out.dtype}
     grid = -(-shape.rows // (8 if shape.bottom else 16)), tiles
     gpu.run_cuda("narrow", constants, grid, 32 * warps, *arguments, out.stride(0))
 

@@ -3,7 +3,12 @@
 
 using namespace tg;
 
-TG_INLINE void store(u16* out, Floats weights) { *reinterpret_cast<Run*>(out) = to_run(weights); }
+TG_INLINE void store(u16* out, Floats weights) {
+  const Run run = to_run(weights);
+  store_16_bytes(out, 0, {{run.pairs[0], run.pairs[1], run.pairs[2], run.pairs[3]}});
+  store_16_bytes(out, 1, {{run.pairs[4], run.pairs[5], run.pairs[6], run.pairs[7]}});
+}
+
 TG_INLINE void store(float* out, Floats weights) { *reinterpret_cast<Floats*>(out) = weights; }
 
 extern "C" __global__ void expand(const u8* data, const i64* row_ids, i64 count, Output* out) {

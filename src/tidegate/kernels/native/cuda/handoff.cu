@@ -21,7 +21,8 @@ extern "C" __global__ void post(const u64* handed, i64 pair_count, i64 layout, c
     mailbox->tokens[entry] = pair / TOP_K;
   }
   if (pair == 0) mailbox->layout = layout, mailbox->pairs = count;
-  for (int piece = threadIdx.x; piece < pair_count / TOP_K * HIDDEN / 8; piece += blockDim.x) host_x[piece] = x[piece];
+  for (int piece = threadIdx.x; piece < pair_count / TOP_K * HIDDEN / 8; piece += blockDim.x)
+    store_16_bytes(host_x, piece, load_16_bytes(x, piece));
   __threadfence_system();
   __syncthreads();
   if (pair == 0) mailbox->posted = ++*ticket;

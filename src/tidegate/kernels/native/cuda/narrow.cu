@@ -24,30 +24,36 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const int top_row = blockIdx.x * (GATED ? 8 : 16) + lane / 4, bottom_row = top_row + (GATED ? 0 : 8);
   const u16* inputs[TOKEN_TILES];
 #pragma unroll
-  for (int n = 0; n < TOKEN_TILES; ++n) inputs[n] = x + work.input_row(8 * n + lane / 4) * COLUMNS;
+  for (int n = 0; n < TOKEN_TILES; ++n) inputs[n] = x + work.input_row(8 * n + lane / 4) * COLUMNS + lane_column(0);
 
   float sums[TOKEN_TILES][4] = {};
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
-    const int start = (round * WARPS + warp) * IN_FLIGHT * STEP + lane_column(lane);
+    const u32 first = (round * WARPS + warp) * IN_FLIGHT;
     Held<Top> top[IN_FLIGHT];
     Held<Bottom> bottom[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      top[i].fetch(work.top(), min(top_row, ROWS - 1), start + i * STEP);
-      bottom[i].fetch(work.bottom(), min(bottom_row, ROWS - 1), start + i * STEP);
+      top[i].fetch(work.top(), min(top_row, ROWS - 1), first + i);
+      bottom[i].fetch(work.bottom(), min(bottom_row, ROWS - 1), first + i);
     }
     if (!ROUTED && round == 0) {
       await_inputs();
       let_next_kernel_start();
     }
+    Run early[2 * IN_FLIGHT];
+    const auto input = [&](int n, int run) { return load_run(inputs[n] + first * STEP + (run / 2 * STEP + run % 2 * 32)); };
+    if (EAGER) {
+#pragma unroll
+      for (int run = 0; run < 2 * IN_FLIGHT; ++run) early[run] = input(0, run);
+    }
+    __syncwarp();  // keeps the compiler from moving each load down to its use
 #pragma unroll
     for (int run = 0; run < 2 * IN_FLIGHT; ++run) {
       const Run top_run = top[run / 2].run(run % 2), bottom_run = bottom[run / 2].run(run % 2);
-      const int column = start + run / 2 * STEP + run % 2 * 32;
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES; ++n)
-        multiply_runs(sums[n], top_run, bottom_run, *reinterpret_cast<const Run*>(inputs[n] + column));
+        multiply_runs(sums[n], top_run, bottom_run, EAGER && n == 0 ? early[run] : input(n, run));
     }
   }
 

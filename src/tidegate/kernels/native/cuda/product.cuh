@@ -14,19 +14,23 @@ struct Work {
   const int* pairs;
 
   TG_INLINE Work(u64 weights, i64 tokens, const Tile* tiles, const int* pairs) : pairs(pairs) {
-    const int first = blockIdx.y * TOKENS;
-    tile = ROUTED ? tiles[blockIdx.y] : Tile{weights, first, min(int(tokens) - first, TOKENS)};
+    if (ROUTED) {
+      const Four<u32> words = load_16_bytes(tiles, blockIdx.y);
+      tile = {words.at[0] | u64(words.at[1]) << 32, int(words.at[2]), int(words.at[3])};
+    } else {
+      tile = {weights, int(blockIdx.y * TOKENS), min(int(tokens - blockIdx.y * TOKENS), TOKENS)};
+    }
   }
 
   TG_INLINE Matrix top() const { return {global_address(tile.weights + TOP_OFFSET), ROWS, COLUMNS}; }
   TG_INLINE Matrix bottom() const { return {global_address(tile.weights + BOTTOM_OFFSET), ROWS, COLUMNS}; }
 
   // Past the tile's end these repeat its last token, whose results are then not stored.
-  TG_INLINE int output_row(int token) const {
+  TG_INLINE u32 output_row(int token) const {
     const int entry = tile.first + min(token, tile.count - 1);
     return ROUTED ? pairs[entry] : entry;
   }
-  TG_INLINE int input_row(int token) const { return output_row(token) / PAIRS_PER_INPUT; }
+  TG_INLINE u32 input_row(int token) const { return output_row(token) / PAIRS_PER_INPUT; }
 };
 
 TG_INLINE float gated(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }

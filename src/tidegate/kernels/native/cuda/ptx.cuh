@@ -58,6 +58,16 @@ TG_INLINE const u8* global_address(u64 address) {
   return static_cast<const u8*>(__cvta_global_to_generic(address));
 }
 
+// The compiler splits the copy of a struct into narrow loads, but not that of its own vector type.
+TG_INLINE Four<u32> load_16_bytes(const void* address, int index) {
+  const uint4 v = static_cast<const uint4*>(address)[index];
+  return {{v.x, v.y, v.z, v.w}};
+}
+
+TG_INLINE void store_16_bytes(void* address, int index, Four<u32> v) {
+  static_cast<uint4*>(address)[index] = {v.at[0], v.at[1], v.at[2], v.at[3]};
+}
+
 // For memory that the host writes while the GPU runs.
 TG_INLINE Four<float> load_uncached(const Four<float>* address) {
   Four<float> v;

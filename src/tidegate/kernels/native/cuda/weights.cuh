@@ -12,11 +12,17 @@ namespace tg {
 
 constexpr int STEP = 128;
 
-TG_INLINE int lane_column(int lane) { return (lane & 2) * 32 + (lane & 1) * 16; }
+TG_INLINE u32 lane_column(u32 step) { return step * STEP + (threadIdx.x & 2) * 32 + (threadIdx.x & 1) * 16; }
 
-struct alignas(16) Run {
+struct Run {
   u32 pairs[8];
 };
+
+TG_INLINE Run join(Four<u32> a, Four<u32> b) {
+  return {{a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]}};
+}
+
+TG_INLINE Run load_run(const void* address) { return join(load_16_bytes(address, 0), load_16_bytes(address, 1)); }
 
 TG_INLINE Floats to_floats(Floats weights) { return weights; }
 
@@ -43,9 +49,9 @@ TG_INLINE Run to_run(Floats weights) {
 template <class Format, class Read = decltype(Format::read(Matrix{}, 0, 0))>
 struct Held {
   Codes codes[2];
-  TG_INLINE void fetch(Matrix m, int row, int column) {
-    codes[0] = Format::read(m, row, column);
-    codes[1] = Format::read(m, row, column + 32);
+  TG_INLINE void fetch(Matrix m, u32 row, u32 step) {
+    codes[0] = Format::read(m, row, lane_column(step));
+    codes[1] = Format::read(m, row, lane_column(step) + 32);
   }
   TG_INLINE Run run(int which) const { return to_run(to_floats(codes[which])); }
 };
@@ -53,9 +59,9 @@ struct Held {
 template <class Format>
 struct Held<Format, Floats> {
   Run runs[2];
-  TG_INLINE void fetch(Matrix m, int row, int column) {
-    runs[0] = to_run(Format::read(m, row, column));
-    runs[1] = to_run(Format::read(m, row, column + 32));
+  TG_INLINE void fetch(Matrix m, u32 row, u32 step) {
+    runs[0] = to_run(Format::read(m, row, lane_column(step)));
+    runs[1] = to_run(Format::read(m, row, lane_column(step) + 32));
   }
   TG_INLINE Run run(int which) const { return runs[which]; }
 };
@@ -63,10 +69,10 @@ struct Held<Format, Floats> {
 template <>
 struct Held<BF16, Floats> {
   Run runs[2];
-  TG_INLINE void fetch(Matrix m, int row, int column) {
-    const u8* start = m.data + (i64(row) * m.columns + column) * 2;
-    runs[0] = load<Run>(start);
-    runs[1] = load<Run>(start + 64);
+  TG_INLINE void fetch(Matrix m, u32 row, u32 step) {
+    const u8* start = m.data + (i64(row) * m.columns + lane_column(step)) * 2;
+    runs[0] = load_run(start);
+    runs[1] = load_run(start + 64);
   }
   TG_INLINE Run run(int which) const { return runs[which]; }
 };
@@ -76,21 +82,20 @@ struct Held<BF16, Floats> {
 template <>
 struct Held<Q4_K, Codes> {
   Four<u32> header, nibbles;
-  int quarter;  // of the block of 256
+  bool late;  // whether the step is the second of its block of 256
 
-  TG_INLINE void fetch(Matrix m, int row, int column) {
-    const u8* block = m.data + (u32(row) * (m.columns / 256) + u32(column) / 256) * 144;
-    quarter = column >> 6 & 3;
-    header = load<Four<u32>>(block);
-    nibbles = load<Four<u32>>(block + 16 + quarter * 32 + (column & 16));
+  TG_INLINE void fetch(Matrix m, u32 row, u32 step) {
+    const u8* block = m.data + row * (m.columns / 256 * 144) + step / 2 * 144;
+    late = step % 2;
+    header = load_16_bytes(block, 0);
+    nibbles = load_16_bytes(block + threadIdx.x % 4 * 16, 1 + 4 * late);
   }
 
   TG_INLINE Run run(int which) const {
-    const bool late = quarter >= 2;
     const u32 a = header.at[1], b = header.at[2], c = header.at[3];
     const u32 scales = late ? (c & 0x0f0f0f0f) | (a >> 2 & 0x30303030) : a & 0x3f3f3f3f;
     const u32 minimums = late ? (c >> 4 & 0x0f0f0f0f) | (b >> 2 & 0x30303030) : b & 0x3f3f3f3f;
-    const u32 byte = 0x4440 + (quarter & 1) * 2 + which;
+    const u32 byte = 0x4440 | (threadIdx.x & 2) | which;
     const float scale = float_from_f16(u16(header.at[0])) * float(__byte_perm(scales, 0, byte));
     const float minimum = float_from_f16(u16(header.at[0] >> 16)) * float(__byte_perm(minimums, 0, byte));
     // Centring the codes on 8 keeps the offset small, and with it the error of rounding it to BF16.

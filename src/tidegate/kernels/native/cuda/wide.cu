@@ -19,11 +19,11 @@ struct Weights {
   Held<Top> top[2];
   Held<Bottom> bottom[2];
 
-  TG_INLINE void fetch(const Work& work, int row, int column) {
+  TG_INLINE void fetch(const Work& work, int row, int step) {
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
-      top[m].fetch(work.top(), row + (GATED ? m : 2 * m), column);
-      bottom[m].fetch(work.bottom(), row + (GATED ? m : 2 * m + 1), column);
+      top[m].fetch(work.top(), row + (GATED ? m : 2 * m), step);
+      bottom[m].fetch(work.bottom(), row + (GATED ? m : 2 * m + 1), step);
     }
   }
 };
@@ -53,12 +53,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
   for (int step = 0; step < STAGES - 1; ++step) copy_step(step);
   Weights next;
-  next.fetch(work, row, lane_column(lane));
+  next.fetch(work, row, 0);
   float sums[2][TOKEN_TILES][4] = {};
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     const Weights now = next;
-    next.fetch(work, row, min(step + 1, STEPS - 1) * STEP + lane_column(lane));
+    next.fetch(work, row, min(step + 1, STEPS - 1));
     await_copy_groups<STAGES - 2>();
     __syncthreads();
     copy_step(step + STAGES - 1);
@@ -69,9 +69,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       const Run bottom[2] = {now.bottom[0].run(which), now.bottom[1].run(which)};
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES; ++n) {
-        const Four<u32> a = stage[8 * n * PIECES + place(lane / 4, lane, 2 * which)];
-        const Four<u32> b = stage[8 * n * PIECES + place(lane / 4, lane, 2 * which + 1)];
-        const Run input = {{a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]}};
+        const Run input = join(load_16_bytes(stage + 8 * n * PIECES, place(lane / 4, lane, 2 * which)),
+                               load_16_bytes(stage + 8 * n * PIECES, place(lane / 4, lane, 2 * which + 1)));
         multiply_runs(sums[0][n], top[0], bottom[0], input);
         multiply_runs(sums[1][n], top[1], bottom[1], input);
       }

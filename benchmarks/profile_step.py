@@ -1,0 +1,135 @@
+"""Times a model's steps on a GPU, and prints their time by kernel beside each kernel's floor.
+
+    python benchmarks/profile_step.py MODEL [--expert-cache-percent 42] [--streams 1 8] [--prompts 512 8192]
+
+Kernels overlap, so each is charged the time from the end of whichever ended before it to its own end.
+"""
+
+import argparse
+import itertools
+import json
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tidegate.engine.engine import Engine
+from tidegate.engine.load import load_engine
+from tidegate.engine.messages import Request, Sampling, Token
+from tidegate.engine.settings import Settings
+from tidegate.kernels.gpu_device import Gpu
+
+GREEDY, SAMPLED = Sampling(temperature=0), Sampling(top_k=20)
+STEPS_PROFILED = 8
+numbers = itertools.count(1)
+bytes_read: dict[str, list[int]] = defaultdict(list)  # by `narrow`'s launches
+
+
+def label(name: str, grid: tuple[int, ...], threads: int) -> str:
+    return f"narrow {grid[0]}x{grid[1]}x{threads}" if name == "narrow" else name.removeprefix("void ")[:60]
+
+
+def record_launches() -> None:
+    launch = Gpu.run_cuda
+
+    def run_cuda(gpu: Gpu, name: str, constants: Any, grid: tuple[int, int], threads: int, *rest: Any, **more: int) -> None:
+        if name == "narrow":
+            matrix = constants["Top"].nbytes(constants["ROWS"], constants["COLUMNS"])
+            bytes_read[label(name, grid, threads)].append(matrix * (1 + constants["GATED"]) * grid[1])
+        launch(gpu, name, constants, grid, threads, *rest, **more)
+
+    Gpu.run_cuda = run_cuda
+
+
+def start(engine: Engine, length: int, replies: int, sampling: Sampling = GREEDY) -> int:
+    """Consecutive token ids, from a new place each time so that no cache helps."""
+    number = next(numbers)
+    prompt = [1000 + (3001 * number + i) % (engine.vocab - 1000) for i in range(length)]
+    engine.submit(Request(number, prompt, replies, sampling))
+    return number
+
+
+def await_tokens(engine: Engine, count: int) -> float:
+    began = time.perf_counter()
+    while count > 0:
+        count -= sum(isinstance(event, Token) for event in engine.step())
+    return time.perf_counter() - began
+
+
+def print_kernels(work: Callable[[], object], steps: int, bandwidth: float) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    kernels = sorted((event for event in events if event.get("cat") == "kernel"), key=lambda e: e["ts"] + e["dur"])
+    charged, clock = defaultdict(list), kernels[0]["ts"]
+    for kernel in kernels:
+        if kernel["ts"] > clock:
+            charged["(idle)"].append(kernel["ts"] - clock)
+        name = label(kernel["name"], kernel["args"]["grid"], kernel["args"]["block"][0])
+        charged[name].append(kernel["ts"] + kernel["dur"] - max(clock, kernel["ts"]))
+        clock = kernel["ts"] + kernel["dur"]
+    print(f"  {'kernel':60} {'calls':>6} {'us a step':>10} {'us a call':>10} {'floor':>6}")
+    for name, times in sorted(charged.items(), key=lambda item: -sum(item[1]))[:20]:
+        floor = f"{sum(sizes) / len(sizes) / bandwidth * 1e6:6.1f}" if (sizes := bytes_read[name]) else ""
+        print(f"  {name:60} {len(times) / steps:6.0f} {sum(times) / steps:10.1f} {sum(times) / len(times):10.1f} {floor}")
+
+
+def decode(engine: Engine, depth: int, streams: int, sampling: Sampling, bandwidth: float | None) -> None:
+    requests = [start(engine, depth, 400, sampling) for _ in range(streams)]
+    await_tokens(engine, 8 * streams)
+    before = engine.stats()
+    seconds = await_tokens(engine, 200 * streams) / 200
+    after = engine.stats()
+    fetched, on_cpu = after.expert_fetches - before.expert_fetches, after.experts_on_cpu - before.experts_on_cpu
+    print(
+        f"decode at {depth}, {streams} streams, {'greedy' if sampling is GREEDY else 'sampled'}: {1e6 * seconds:.0f} us, "
+        f"{streams / seconds:.1f} tok/s; a step fetches {fetched / 200:.1f} experts, hands over {on_cpu / 200:.1f}"
+    )
+    if bandwidth:
+        print_kernels(lambda: await_tokens(engine, STEPS_PROFILED * streams), STEPS_PROFILED, bandwidth)
+    for request in requests:
+        engine.cancel(request)
+    while engine.busy:
+        engine.step()
+
+
+def prefill(engine: Engine, length: int, bandwidth: float | None) -> None:
+    def first_token() -> float:
+        start(engine, length, 1)
+        return await_tokens(engine, 1)
+
+    seconds = sorted(first_token() for _ in range(3))[1]
+    print(f"prefill of {length}: {1e3 * seconds:.1f} ms, {length / seconds:.0f} tok/s")
+    if bandwidth:
+        print_kernels(first_token, 1, bandwidth)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--expert-cache-percent", type=float, default=100)
+    parser.add_argument("--streams", type=int, nargs="*", default=[1])
+    parser.add_argument("--depths", type=int, nargs="*", default=[512])
+    parser.add_argument("--prompts", type=int, nargs="*", default=[8192])
+    parser.add_argument("--bandwidth", type=float, default=3000, help="of the GPU's memory, in GB/s")
+    options = parser.parse_args()
+    record_launches()
+    context = max(options.depths + options.prompts) + 512
+    settings = Settings(options.model, "cuda", context, expert_cache_percent=options.expert_cache_percent)
+    engine = load_engine(settings, print, lambda done, total: None)
+    for depth, streams in itertools.product(options.depths, options.streams):
+        decode(engine, depth, streams, GREEDY, options.bandwidth * 1e9)
+    for length in options.prompts:
+        prefill(engine, length, options.bandwidth * 1e9)
+    engine.close()
+
+
+if __name__ == "__main__":
+    main()
