@@ -1,5 +1,6 @@
 """Which tokens may come next: a budget for the reasoning, then a grammar for the answer."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
 
@@ -34,8 +35,10 @@ class Guide:
             return self._while_reasoning
         if self._matcher is None:
             return None
-        # A matcher that has run into one of its limits allows only the stop tokens, so the mask is never empty.
-        return np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.int32, count=-(-self._vocab // 32))
+        bits = bytearray(self._matcher.compute_bitmask())
+        if self._matcher.is_error():  # it has run into one of its limits, and now allows only the stop tokens
+            logging.getLogger("tidegate").warning("A grammar ended a reply early: %s", _error(self._matcher))
+        return np.frombuffer(bits, np.int32, count=-(-self._vocab // 32))
 
     def advance(self, token: int) -> None:
         if self._reasoning_end is not None:
@@ -66,7 +69,7 @@ class Guides:
         if steering.grammar is not None:
             matcher = LLMatcher(self._tokenizer, steering.grammar, log_level=0)
             if matcher.is_error():
-                raise TidegateError(f"The grammar cannot be enforced: {' '.join(matcher.get_error().split())}")
+                raise TidegateError(f"The grammar cannot be enforced: {_error(matcher)}")
         return Guide(steering, matcher, request.stop_tokens, self._vocab)
 
     @cached_property
@@ -74,3 +77,7 @@ class Guides:
         """Takes about a second, so it waits for the first grammar."""
         text = read_text(self._model)
         return LLTokenizer(text.tokenizer.to_str(), n_vocab=self._vocab, eos_token=sorted(text.stop_tokens))
+
+
+def _error(matcher: LLMatcher) -> str:
+    return matcher.get_error().partition("\n")[0]
