@@ -36,7 +36,9 @@ def label(name: str, grid: tuple[int, ...], threads: int) -> str:
 def record_launches() -> None:
     launch = Gpu.run_cuda
 
-    def run_cuda(gpu: Gpu, name: str, constants: Any, grid: tuple[int, int], threads: int, *rest: Any, **more: int) -> None:
+    def run_cuda(
+        gpu: Gpu, name: str, constants: Any, grid: tuple[int, int], threads: int, *rest: Any, **more: int
+    ) -> None:
         if name == "narrow":
             matrix = constants["Top"].nbytes(constants["ROWS"], constants["COLUMNS"])
             bytes_read[label(name, grid, threads)].append(matrix * (1 + constants["GATED"]) * grid[1])
@@ -78,7 +80,9 @@ def print_kernels(work: Callable[[], object], steps: int, bandwidth: float) -> N
     print(f"  {'kernel':60} {'calls':>6} {'us a step':>10} {'us a call':>10} {'floor':>6}")
     for name, times in sorted(charged.items(), key=lambda item: -sum(item[1]))[:20]:
         floor = f"{sum(sizes) / len(sizes) / bandwidth * 1e6:6.1f}" if (sizes := bytes_read[name]) else ""
-        print(f"  {name:60} {len(times) / steps:6.0f} {sum(times) / steps:10.1f} {sum(times) / len(times):10.1f} {floor}")
+        print(
+            f"  {name:60} {len(times) / steps:6.0f} {sum(times) / steps:10.1f} {sum(times) / len(times):10.1f} {floor}"
+        )
 
 
 def decode(engine: Engine, depth: int, streams: int, sampling: Sampling, bandwidth: float | None) -> None:

@@ -16,7 +16,6 @@ def pytest_runtest_setup(item):
 def gpu():
     """The real one if there is one, else the emulator."""
     from emulator import EmulatedGpu
-
     from tidegate.kernels.gpu_device import Gpu
 
     device = Gpu() if torch.cuda.is_available() else EmulatedGpu()

@@ -1,6 +1,8 @@
 """Engines on tiny models, and a way to run requests through them."""
 
 from collections import defaultdict
+from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 
@@ -9,14 +11,24 @@ from tidegate.engine.gpu_backend import GpuBackend
 from tidegate.engine.load import build_engine
 from tidegate.engine.messages import Request, Sampling, Token
 from tidegate.engine.settings import Settings
+from tidegate.memory import plan
 
 GREEDY = Sampling(temperature=0)
 
 
-def engine_for(model, gpu=None, **options):
+def engine_for(model, gpu=None, spare_pages=True, conversation_slabs=None, **options):
+    """Without `spare_pages`, the pool has the least KV that a plan may have."""
+
+    def changed_plan(footprint, *arguments):
+        made = plan.make_plan(footprint, *arguments)
+        least = plan._kv_slabs(footprint, made.slab_bytes, made.context, sequences=1)
+        slabs = made.conversation_slabs if conversation_slabs is None else conversation_slabs
+        return replace(made, kv_slabs=made.kv_slabs if spare_pages else least, conversation_slabs=slabs)
+
     settings = Settings(model, **{"context": 1024, "threads": 2, "max_sequences": 4, "fit_target_mib": 0} | options)
     backend = GpuBackend(settings, gpu) if gpu else CpuBackend(settings)
-    return build_engine(settings, backend, lambda line: None, lambda done, total: None)
+    with patch("tidegate.engine.load.make_plan", changed_plan):
+        return build_engine(settings, backend, lambda line: None, lambda done, total: None)
 
 
 def prompt_of(length, seed=0):

@@ -8,6 +8,7 @@ it separates the experts by wide margins, so rounding almost never changes which
 import itertools
 import json
 import math
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -52,6 +53,7 @@ def write_granite_gguf(path, *, seed=0, split=False, **config_overrides):
     return write_gguf(path, gguf_metadata(config), gguf_tensors(config, granite_weights(config, seed)), split=split)
 
 
+@cache
 def reference_model(folder):
     from transformers import AutoModelForCausalLM  # takes seconds, and many tests never need it
 

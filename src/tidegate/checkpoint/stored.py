@@ -1,5 +1,6 @@
 """Where each weight lies on disk. Nothing here holds a weight's bytes."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,3 +87,16 @@ class StoredModel:
     layers: tuple[StoredLayer, ...]
     norm: StoredMatrix
     head: StoredMatrix  # the same object as `embedding` when the two are tied
+
+    def fingerprint(self) -> bytes:
+        """Tells checkpoints apart without reading them: the config, the files' sizes and times, and the norms."""
+        digest = hashlib.sha256(repr(self.config).encode())
+        matrices = [self.embedding]
+        for layer in self.layers:
+            matrices += [layer.q, layer.output, *(network.down for network in (layer.ffn, *layer.experts) if network)]
+            norm = np.empty(layer.attention_norm.nbytes, np.uint8)
+            layer.attention_norm.read_into(norm)
+            digest.update(norm.data)
+        for path in sorted({matrix.extents[0].path for matrix in matrices}):
+            digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+        return digest.digest()

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tidegate.engine.settings import Settings
 from tidegate.kernels.cpu import CpuKernels
+from tidegate.kernels.cpu_device import CpuDevice
 from tidegate.kernels.cpu_library import CpuLibrary
 from tidegate.kernels.device import Device
 from tidegate.kernels.twins import Kernels
 from tidegate.memory.expert_store import ExpertStore
 from tidegate.memory.experts import CpuExperts, RoutedExperts
 from tidegate.memory.footprint import Footprint
-from tidegate.memory.loader import Loader
 from tidegate.memory.plan import Machine, Plan
 from tidegate.memory.slabs import Slabs
 
@@ -30,8 +30,6 @@ class Backend(Protocol):
     def machine_for(self, footprint: Footprint) -> Machine:
         """Refuses a model that this back end cannot run."""
 
-    def store(self, plan: Plan, loader: Loader) -> ExpertStore: ...
-
     def experts(
         self, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, announce: Callable[[str], None]
     ) -> RoutedExperts: ...
@@ -43,14 +41,11 @@ class CpuBackend:
     def __init__(self, settings: Settings) -> None:
         threads = settings.threads or usable_cores()
         self._library = CpuLibrary(threads)
-        self.device = Device(f"CPU, {threads} threads, {self._library.instruction_set}")
+        self.device = CpuDevice(f"CPU, {threads} threads, {self._library.instruction_set}", self._library)
         self.ops = CpuKernels(self._library)
 
     def machine_for(self, footprint: Footprint) -> Machine:
         return Machine(psutil.virtual_memory().available, None)
-
-    def store(self, plan: Plan, loader: Loader) -> ExpertStore:
-        return ExpertStore(self.device, plan, loader)
 
     def experts(
         self, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, announce: Callable[[str], None]

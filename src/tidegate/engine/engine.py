@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from tidegate.engine.guide import Guides
 from tidegate.engine.messages import Event, Failed, Finish, Prefilled, Request, Stats, Token
-from tidegate.engine.paging import Paging
 from tidegate.engine.runner import Runner
 from tidegate.engine.sampler import Sampler, Samples
 from tidegate.engine.scheduler import Scheduler
 from tidegate.engine.sequence import Batch, Sequence
 from tidegate.errors import TidegateError
 from tidegate.memory.experts import RoutedExperts
+from tidegate.memory.page_store import PageStore
 from tidegate.memory.plan import Plan
 
 
@@ -29,13 +29,13 @@ class Engine:
 
     plan: Plan
     scheduler: Scheduler
-    paging: Paging
+    pages: PageStore
     runner: Runner
     sampler: Sampler
     experts: RoutedExperts
     guides: Guides
     overlaps: bool  # whether the host prepares a step while the last one computes
-    close: Callable[[], None]
+    close_backend: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._sequences: dict[int, Sequence] = {}
@@ -52,7 +52,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._refusals or self._flight)
+        return bool(self._sequences or self._refusals or self._flight or self.pages.has_unsaved)
 
     def submit(self, request: Request) -> None:
         assert request.prompt and 0 < request.max_tokens <= self.context - len(request.prompt)
@@ -76,6 +76,8 @@ class Engine:
             return self._land()
         batch = self.scheduler.plan()
         if not batch.spans:
+            if self.pages.has_unsaved and not self._sequences and not self._flight:
+                self.pages.save_one()
             return self._land()
         self.runner.forward(batch)
         events = self._land()  # while the device computes; a grammar needs these tokens before it can mask the next
@@ -84,15 +86,22 @@ class Engine:
         self._flight = Flight(batch, self.sampler.sample(batch.sampling) if batch.sampling else None)
         return events if self.overlaps else events + self._land()
 
+    def close(self) -> None:
+        for request_id in list(self._sequences):
+            self.cancel(request_id)
+        while self.pages.has_unsaved:
+            self.pages.save_one()
+        self.close_backend()
+
     def stats(self) -> Stats:
         residency = self.experts.residency()
         return Stats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
             preemptions=self.scheduler.preemptions,
-            pages_in_use=self.paging.pages_in_use,
+            pages_in_use=self.pages.pages_in_use,
             trunk_bytes=self.plan.footprint.trunk_bytes,
-            kv_bytes=self.paging.bytes_in_use,
+            kv_bytes=self.pages.device_bytes,
             expert_bytes=residency.nbytes,
             resident_experts=residency.layers,
             expert_hits=residency.hits,

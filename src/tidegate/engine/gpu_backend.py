@@ -17,7 +17,6 @@ from tidegate.memory.expert_store import ExpertStore
 from tidegate.memory.experts import RoutedExperts
 from tidegate.memory.footprint import Footprint
 from tidegate.memory.gpu_experts import GpuExperts
-from tidegate.memory.loader import Loader
 from tidegate.memory.plan import MIB, Machine, Plan
 from tidegate.memory.slabs import Slabs
 
@@ -41,12 +40,6 @@ class GpuBackend:
         gpu_bytes = max(self.device.free_bytes() - self._settings.fit_target_mib * MIB, 0)
         return Machine(psutil.virtual_memory().available, gpu_bytes)
 
-    def store(self, plan: Plan, loader: Loader) -> ExpertStore:
-        store = ExpertStore(self.device, plan, loader)
-        if plan.streams_experts:
-            store.pin_the_rest(self.device, loader)
-        return store
-
     def experts(
         self, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, announce: Callable[[str], None]
     ) -> RoutedExperts:
@@ -60,7 +53,7 @@ class GpuBackend:
                 f"misses   link {rates.link / 1e9:.0f} GB/s, CPU {rates.cpu / 1e9:.0f} GB/s on {threads} threads: "
                 f"the CPU takes {share.value:.0%}"
             )
-        return GpuExperts(self.ops, plan, store, slabs, pool, share if share and share.value else None)
+        return GpuExperts(self.ops, plan, store, slabs, pool, share)
 
     def close(self) -> None:
         self.device.synchronize()  # a step under way may yet need the CPU

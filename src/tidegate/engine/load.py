@@ -17,10 +17,13 @@ from tidegate.engine.settings import Settings
 from tidegate.engine.weights import build_decoder
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import FEW_ROWS
+from tidegate.memory.expert_store import ExpertStore
 from tidegate.memory.footprint import Footprint
 from tidegate.memory.loader import Loader
-from tidegate.memory.plan import Wishes, describe, make_plan
-from tidegate.memory.slabs import Pages, Slabs
+from tidegate.memory.page_folder import PageFolder
+from tidegate.memory.page_store import PageStore
+from tidegate.memory.plan import MIB, Wishes, describe, make_plan
+from tidegate.memory.slabs import Slabs
 
 Announce, Progress = Callable[[str], None], Callable[[int, int], None]
 
@@ -30,6 +33,7 @@ def load_engine(settings: Settings, announce: Announce, progress: Progress) -> E
     backend = choose_backend(settings)
     engine = build_engine(settings, backend, announce, progress)
     if backend.device.is_gpu:
+        announce("kernels  compiled at the first start, which takes about a minute, and kept for the next")
         warm_up(engine)
     return engine
 
@@ -51,31 +55,34 @@ def build_engine(settings: Settings, backend: Backend, announce: Announce, progr
     torch.set_num_threads(1)  # its threads would spin on the cores that the native ones need
     stored, device = read_model(settings.model), backend.device
     footprint = Footprint(stored, settings.kv_type)
-    wishes = Wishes(settings.context, settings.max_sequences, settings.expert_cache_percent)
+    conversation_bytes = None if settings.cache_ram_mib is None else settings.cache_ram_mib * MIB
+    wishes = Wishes(settings.context, settings.max_sequences, settings.expert_cache_percent, conversation_bytes)
+    folder = PageFolder(settings.cache_dir, settings.cache_dir_mib * MIB) if settings.cache_dir else None
     plan = make_plan(footprint, backend.machine_for(footprint), wishes)
     for line in describe(plan, device.name):
         announce(line)
 
     pool = device.empty(torch.uint8, plan.pool_bytes)
     loader = Loader(device, footprint.trunk_bytes)
-    model, store = build_decoder(stored, loader, device.torch_device), backend.store(plan, loader)
+    model, store = build_decoder(stored, loader, device.torch_device), ExpertStore(device, plan, loader)
+    host_pool = loader.pinned(plan.conversation_slabs, plan.slab_bytes)
     loader.run(progress)
 
     slabs = Slabs(plan.slab_bytes, plan.kv_slabs, plan.workspace_slabs)
     experts = backend.experts(plan, store, slabs, pool, announce)
-    pages = Pages(slabs, footprint.global_page_bytes), Pages(slabs, footprint.window_page_bytes)
-    paging = Paging(*pages, stored.config.window)
+    pages = PageStore(device, plan, slabs, pool, host_pool, folder, vacate=experts.settle)
+    paging = Paging(pages, stored.config.window, stored.fingerprint() + settings.kv_type.value.encode())
     runner = Runner(device, backend.ops, model, experts, plan, slabs, pool, settings.max_sequences)
     return Engine(
         plan,
         Scheduler(paging, settings.max_sequences, plan.chunk_tokens),
-        paging,
+        pages,
         runner,
         Sampler(device, runner.logits, runner.latest),
         experts,
         Guides(settings.model, stored.config.vocab),
         overlaps=device.is_gpu,
-        close=backend.close,
+        close_backend=backend.close,
     )
 
 
@@ -85,6 +92,6 @@ def warm_up(engine: Engine) -> None:
     lengths = [2**power for power in range(FEW_ROWS.bit_length() + 1)] + [33 * config.experts // config.top_k]
     for length in lengths:
         prompt = [length % config.vocab] * min(length, engine.context - 1)
-        engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1)))
+        engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1), is_cacheable=False))
         while engine.busy:
             engine.step()

@@ -38,6 +38,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report for each token, at most MAX_LOGPROBS
     marks: tuple[int, ...] = ()  # prompt positions at which a later request is likely to branch off
     steering: Steering | None = None
+    is_cacheable: bool = True  # whether it reads and fills the prefix cache
 
 
 MAX_LOGPROBS = 20

@@ -1,6 +1,6 @@
 """Turns a batch into tensors and runs the model on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -52,13 +52,18 @@ class Runner:
 
     def forward(self, batch: Batch) -> None:
         """Writes `logits`. With few rows on a GPU, it returns before the work is done."""
-        for sequence in batch.admitted:
-            assert sequence.slot is not None
-            self._tables.global_table.write(sequence.slot, 0, sequence.pages)
         if batch.rows <= FEW_ROWS:
             self._replay(batch)
-        else:
-            self._prefill(batch)
+            return
+        inputs, hidden = self._prefill(batch)
+        if batch.sampling:
+            self._predict(hidden[inputs[SAMPLED_ROW, : len(batch.sampling)]])
+
+    def logits_of_every_row(self, batch: Batch) -> Iterator[Tensor]:
+        """In place of `forward`. Yields a few rows at a time, on the CPU."""
+        for hidden in self._prefill(batch)[1].split(FEW_ROWS):
+            self._predict(hidden)
+            yield self.logits[: len(hidden)].to("cpu", copy=True)
 
     def _replay(self, batch: Batch) -> None:
         self._slabs.set_workspace(0)
@@ -72,28 +77,34 @@ class Runner:
 
     def _run_few_rows(self, rows: int) -> None:
         self._ops.workspace.move_to(self._graph_workspace)
-        self._run(self._inputs[:, :rows], rows, None, rows, self._experts.for_few_rows)
+        inputs = self._inputs[:, :rows]
+        self._predict(self._decode(inputs, rows, None, self._experts.for_few_rows)[inputs[SAMPLED_ROW]])
 
-    def _prefill(self, batch: Batch) -> None:
+    def _prefill(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the step's inputs and its last hidden states."""
         nbytes = self._plan.footprint.workspace_bytes(batch.rows) + RING_GROUPS * self._plan.ring_group_bytes
         self._ops.workspace.move_to(self._pool[self._slabs.set_workspace(nbytes) :])
         self._experts.settle()
         experts = self._experts.for_prompt(batch.rows)
         self._write_tables(batch)
         singles = sum(span.count == 1 for span in batch.spans)
-        blocks = self._device.tensor(blocks_of(batch.spans[singles:], singles))
+        blocks = self._device.tensor(blocks_of(batch.spans[singles:], singles)) if singles < batch.rows else None
         # An even width keeps each row on a 16-byte boundary; Triton would compile again for one that is not.
         inputs = self._device.tensor(inputs_of(batch, batch.rows + batch.rows % 2))[:, : batch.rows]
-        self._run(inputs, singles, blocks, len(batch.sampling), experts)
+        return inputs, self._decode(inputs, singles, blocks, experts)
 
-    def _run(self, inputs: Tensor, singles: int, blocks: Tensor | None, sampled: int, experts: Compute) -> None:
+    def _decode(self, inputs: Tensor, singles: int, blocks: Tensor | None, experts: Compute) -> Tensor:
         tokens = torch.where(inputs[IS_LATEST] != 0, self.latest[inputs[SLOT]], inputs[TOKEN])
         rows = Rows(inputs[POSITION], inputs[SLOT], singles, blocks)
-        hidden = self._model(self._ops, tokens, rows, self._tables.layers, experts)
-        if sampled:
-            self._model.logits(self._ops, hidden[inputs[SAMPLED_ROW, :sampled]], self.logits[:sampled])
+        return self._model(self._ops, tokens, rows, self._tables.layers, experts)
+
+    def _predict(self, hidden: Tensor) -> None:
+        self._model.logits(self._ops, hidden, self.logits[: len(hidden)])
 
     def _write_tables(self, batch: Batch) -> None:
+        for sequence in batch.admitted:
+            assert sequence.slot is not None
+            self._tables.global_table.write(sequence.slot, 0, sequence.pages)
         window = self._model.config.window
         for span in batch.spans:
             first, end = span.start // PAGE_TOKENS, pages_for(span.end)

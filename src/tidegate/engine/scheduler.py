@@ -15,14 +15,22 @@ class Scheduler:
         self.preemptions = 0
         self._paging, self._chunk_tokens = paging, chunk_tokens
         self._free_slots = list(reversed(range(max_sequences)))
+        self._unstarted: set[Sequence] = set()
+        self._is_short_of_pages = False  # and will be until a sequence ends
 
     @property
     def has_prompt_work(self) -> bool:
-        return bool(self.waiting and self._free_slots) or any(sequence.uncomputed > 1 for sequence in self.running)
+        return self._may_admit or any(sequence.uncomputed > 1 for sequence in self.running)
+
+    @property
+    def _may_admit(self) -> bool:
+        """A preempted sequence goes on only once its last token has been read."""
+        has_room = self._free_slots and not (self._is_short_of_pages and self.running)
+        return bool(has_room and self.waiting and not self.waiting[0].unseen)
 
     def plan(self) -> Batch:
         """Counts the step's work as done, so that the next step can be planned while this one runs."""
-        admitted = self._admit()
+        self._admit()
         counts = self._share_rows()
         # A sequence loses its pages only to an older one, so the oldest always finishes.
         for sequence in list(self.running):
@@ -31,26 +39,26 @@ class Scheduler:
                     break
                 self._preempt(self.running[-1])
         spans = [self._advance(sequence, count) for sequence, count in counts.items() if sequence.slot is not None]
-        return Batch(sorted(spans, key=lambda span: span.count), [s for s in admitted if s.slot is not None])
+        admitted = [span.sequence for span in spans if span.sequence in self._unstarted]
+        self._unstarted.difference_update(admitted)
+        return Batch(sorted(spans, key=lambda span: span.count), admitted)
 
     def remove(self, sequence: Sequence) -> None:
-        sequence.is_over = True
+        sequence.is_over, self._is_short_of_pages = True, False
         if sequence.slot is None:
             self.waiting.remove(sequence)
         else:
             self._stop(sequence)
 
-    def _admit(self) -> list[Sequence]:
-        admitted = []
-        # A preempted sequence goes on only once its last token has been read.
-        while self.waiting and self._free_slots and not (sequence := self.waiting[0]).unseen:
+    def _admit(self) -> None:
+        while self._may_admit:
+            sequence = self.waiting[0]
             if not self._paging.admit(sequence):
-                assert self.running, "the plan left too few pages for one sequence"
+                self._run_short()
                 break
             sequence.slot = self._free_slots.pop()
             self.running.append(self.waiting.popleft())
-            admitted.append(sequence)
-        return admitted
+            self._unstarted.add(sequence)
 
     def _share_rows(self) -> dict[Sequence, int]:
         """Shortest first, so that a short question does not wait behind a long prompt."""
@@ -72,10 +80,17 @@ class Scheduler:
         self._stop(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+        self._run_short()
+
+    def _run_short(self) -> None:
+        self._is_short_of_pages = bool(self.running)
+        if not self.running:  # any one sequence fits, unless its cached pages lie scattered over too many slabs
+            self._paging.store.clear_idle()
 
     def _stop(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self._paging.release(sequence)
         self.running.remove(sequence)
+        self._unstarted.discard(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot = None

@@ -21,6 +21,9 @@ class Sequence:
     slot: int | None = None  # its row in the device's tables, while it runs
     pages: list[int] = field(default_factory=list)  # for the global layers
     window_pages: dict[int, int] = field(default_factory=dict)  # for the sliding layers, by index
+    keys: list[bytes] = field(default_factory=list)  # of its full pages, in the prefix cache
+    published: int = 0  # pages that the prefix cache has been told of
+    marked: set[int] = field(default_factory=set)  # the window pages that it is to keep
     is_over: bool = False
     random: Random = field(init=False)
 

@@ -43,6 +43,10 @@ class Device:
         """Has `read_into` write the bytes of `target`, and waits. Threads may call this at once."""
         read_into(target.numpy())
 
+    def pin(self, memory: Tensor) -> int:
+        """Makes host memory quick for the device to reach, and returns the address at which its kernels see it."""
+        return memory.data_ptr()
+
     def replayable(self, work: Callable[[], None]) -> Callable[[], None]:
         """`work` must read and write the same tensors every time. It may be run once here."""
         return work

@@ -67,7 +67,7 @@ class Gpu(Device):
         target.copy_(buffer)
 
     def pin(self, memory: Tensor) -> int:
-        """Locks host memory until `close`, and returns the address at which kernels see it."""
+        """It stays locked until `close`."""
         with torch.cuda.device(self.torch_device):
             status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 2)  # mapped
         if int(status):

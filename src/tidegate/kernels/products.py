@@ -97,7 +97,14 @@ def _narrow(gpu: Gpu, shape: Shape, constants: Constants, tiles: int, *arguments
     out = arguments[-1]
     assert isinstance(out, Tensor)
     warps, in_flight = narrow_split(shape)
-    constants = {**shape.constants, **constants, "WARPS": warps, "IN_FLIGHT": in_flight, "EAGER": EAGER, "Output": out.dtype}
+    constants = {
+        **shape.constants,
+        **constants,
+        "WARPS": warps,
+        "IN_FLIGHT": in_flight,
+        "EAGER": EAGER,
+        "Output": out.dtype,
+    }
     grid = -(-shape.rows // (8 if shape.bottom else 16)), tiles
     gpu.run_cuda("narrow", constants, grid, 32 * warps, *arguments, out.stride(0))
 

@@ -63,8 +63,8 @@ class CpuShare:
 
     def __init__(self, library: CpuLibrary, rates: Rates, chosen: float | None) -> None:
         self.library, self.rates, self._is_adaptive = library, rates, chosen is None
-        self._initial = self.value = worthwhile(rates.share) if chosen is None else chosen
-        self._served, self._retry_at = library.served(), 0.0
+        self.value = worthwhile(rates.share) if chosen is None else chosen
+        self._served, self._retry_at = library.served(), time.monotonic() + RETRY_SECONDS
 
     def review(self) -> bool:
         """Returns whether `value` changed."""
@@ -73,8 +73,8 @@ class CpuShare:
         if self._is_adaptive and seconds > REVIEW_SECONDS:
             self._served, self._retry_at = self.library.served(), time.monotonic() + RETRY_SECONDS
             self.value = worthwhile(nbytes / (nbytes + seconds * self.rates.link))
-        elif not self.value and time.monotonic() > self._retry_at:
-            self.value = self._initial
+        elif self._is_adaptive and not self.value and time.monotonic() > self._retry_at:
+            self.value = WORTHWHILE
         return self.value != before
 
     def for_prompt(self, tokens: NDArray[np.int64]) -> int:

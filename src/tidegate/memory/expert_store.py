@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,9 +10,6 @@ from tidegate.checkpoint.stored import Bytes, StoredFfn
 from tidegate.kernels.device import FILL_BYTES, Device, host_memory
 from tidegate.memory.loader import Loader
 from tidegate.memory.plan import Plan
-
-if TYPE_CHECKING:
-    from tidegate.kernels.gpu_device import Gpu
 
 
 class ExpertStore:
@@ -35,19 +31,17 @@ class ExpertStore:
             for first in range(0, len(experts), per_batch):
                 batch = experts[first : first + per_batch]
                 loader.fill(memory[first * size : (first + len(batch)) * size], partial(read_experts, batch))
+            if plan.streams_experts:
+                nbytes = (shape[1] - self._fixed_count) * size
+                loader.add_job(nbytes, partial(self._pin_layer, device, index, nbytes))
 
-    def pin_the_rest(self, gpu: "Gpu", loader: Loader) -> None:
-        for index, layout in self.layouts.items():
-            nbytes = (self._model.config.experts - self._fixed_count) * layout.nbytes
-            loader.add_job(nbytes, partial(self._pin_layer, gpu, index, nbytes))
-
-    def _pin_layer(self, gpu: "Gpu", index: int, nbytes: int) -> None:
+    def _pin_layer(self, device: Device, index: int, nbytes: int) -> None:
         experts = self._model.layers[index].experts[self._fixed_count :]
         memory = host_memory(nbytes)
         read_experts(experts, memory.numpy())  # before pinning, which is slow on untouched pages
         offsets = self.layouts[index].nbytes * np.arange(len(experts))
         self.host[index, self._fixed_count :] = memory.data_ptr() + offsets
-        self.mapped[index, self._fixed_count :] = gpu.pin(memory) + offsets
+        self.mapped[index, self._fixed_count :] = device.pin(memory) + offsets
 
 
 def read_experts(experts: Sequence[StoredFfn], target: Bytes) -> None:

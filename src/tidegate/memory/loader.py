@@ -1,7 +1,10 @@
 """Reads weights from their files into the device's memory, on several threads."""
 
+import math
+import mmap
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from tidegate.checkpoint.stored import Bytes, StoredFfn, StoredMatrix
 from tidegate.kernels.dequantize import dequantize
-from tidegate.kernels.device import Device
+from tidegate.kernels.device import Device, host_memory
 from tidegate.kernels.formats import Format
 from tidegate.kernels.layout import FfnLayout
 from tidegate.kernels.operands import Ffn, Matrix
@@ -34,6 +37,21 @@ class Loader:
     def fill(self, target: Tensor, read_into: Callable[[Bytes], None]) -> Tensor:
         self.add_job(len(target), lambda: self._device.fill(target, read_into))
         return target
+
+    def pinned(self, slabs: int, slab_bytes: int) -> Tensor:
+        """Blank host memory, which the device reaches a slab at a time."""
+        if not slabs:
+            return torch.empty(0, dtype=torch.uint8)
+        memory = host_memory(slabs * slab_bytes)
+        # Pinned pieces must not share a page of the system's.
+        step = slab_bytes * (mmap.PAGESIZE // math.gcd(slab_bytes, mmap.PAGESIZE))
+        for piece in memory.split(step * max(2**28 // step, 1)):
+            self.add_job(0, partial(self._touch_and_pin, piece))
+        return memory
+
+    def _touch_and_pin(self, memory: Tensor) -> None:
+        memory.numpy()[:: mmap.PAGESIZE] = 0
+        self._device.pin(memory)
 
     def run(self, progress: Callable[[int, int], None]) -> None:
         self._device.synchronize()

@@ -1,6 +1,6 @@
 """What goes where. Pure arithmetic: it needs neither a GPU nor the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import FEW_ROWS, aligned
@@ -28,6 +28,7 @@ class Wishes:
     context: int | None
     max_sequences: int
     expert_cache_percent: float = 100.0
+    conversation_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Plan:
     kv_slabs: int  # the pool's first slabs may hold KV pages
     workspace_slabs: int  # and its last ones a prompt's activations. Any that is idle holds experts
     ring_group_bytes: int
+    conversation_slabs: int = 0  # of pinned host memory, for the KV pages that leave the card
 
     @property
     def streams_experts(self) -> bool:
@@ -81,7 +83,7 @@ def make_plan(footprint: Footprint, machine: Machine, wishes: Wishes) -> Plan:
         for chunk in CPU_CHUNKS if machine.gpu_bytes is None else GPU_CHUNKS:
             outcome = _fit(footprint, machine, wishes, context, min(chunk, max(context, 2 * FEW_ROWS)))
             if isinstance(outcome, Plan):
-                return outcome
+                return _with_conversations(outcome, machine, wishes.conversation_bytes)
         if wishes.context or context <= SMALLEST_CONTEXT:
             assert isinstance(outcome, Shortfall)
             fixes = "lower -c, pass --kv-cache-dtype fp8, " if wishes.context else ""
@@ -137,6 +139,16 @@ def _fit(footprint: Footprint, machine: Machine, wishes: Wishes, context: int, c
     return plan(fixed, cache_limit - fixed, workspace_slabs, ring_group)
 
 
+def _with_conversations(plan: Plan, machine: Machine, wanted_bytes: int | None) -> Plan:
+    """By default, a full context and its saved windows, within a quarter of the host memory that is left."""
+    if machine.gpu_bytes is None:
+        return plan
+    spare = max(machine.host_bytes - HOST_RESERVE - plan.host_store_bytes, 0)
+    if wanted_bytes is None:
+        wanted_bytes = min(pages_for(plan.context) * plan.footprint.global_page_bytes * 3 // 2, spare // 4)
+    return replace(plan, conversation_slabs=min(wanted_bytes, spare) // plan.slab_bytes)
+
+
 def _slab_bytes(footprint: Footprint) -> int:
     """Eight to twelve of the largest thing that a slab holds, cut so as to waste the fewest bytes of experts."""
     sizes = [
@@ -168,10 +180,13 @@ def describe(plan: Plan, device_name: str) -> list[str]:
         pool = "caches experts in whatever KV and prompts are not using"
     else:
         experts, pool = "all resident", "KV and prompts"
-    return [
+    lines = [
         f"device   {device_name}",
         f"trunk    {footprint.trunk_bytes / GIB:.1f} GiB",
         f"experts  {footprint.expert_bytes / GIB:.1f} GiB: {experts}",
         f"pool     {plan.pool_bytes / GIB:.1f} GiB: {pool}",
         f"context  {kv}; prompts in chunks of {plan.chunk_tokens:,}",
     ]
+    if plan.conversation_slabs:
+        lines.append(f"history  {plan.conversation_slabs * plan.slab_bytes / GIB:.1f} GiB of host memory for idle KV")
+    return lines

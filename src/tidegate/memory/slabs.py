@@ -15,6 +15,10 @@ class Slabs:
         self.changes = 0  # counts changes to `idle`
 
     @property
+    def kv_bytes(self) -> int:
+        return self._kv_slabs * self.slab_bytes
+
+    @property
     def idle(self) -> list[int]:
         return [*self._free_for_kv, *range(self._kv_slabs, self._workspace_start)]
 
@@ -46,28 +50,24 @@ class Pages:
         self._slabs = slabs
         self._free: dict[int, list[int]] = {}  # by slab, for the slabs that are held and not full
 
-    def take(self, count: int) -> list[int] | None:
-        """The offsets of `count` pages; or None, with nothing taken."""
-        pages: list[int] = []
-        while len(pages) < count:
-            if not self._free and not self._add_slab():
-                self.release(pages)
-                return None
-            slab = min(self._free)
-            pages.append(self._free[slab].pop())
-            self.in_use += 1
-            if not self._free[slab]:
-                del self._free[slab]
-        return pages
+    def take(self) -> int | None:
+        """A page's offset, from the lowest slab that has one, so that the high ones empty."""
+        if not self._free and not self._add_slab():
+            return None
+        slab = min(self._free)
+        page = self._free[slab].pop()
+        self.in_use += 1
+        if not self._free[slab]:
+            del self._free[slab]
+        return page
 
-    def release(self, pages: list[int]) -> None:
-        for page in pages:
-            slab = page // self._slabs.slab_bytes
-            self._free.setdefault(slab, []).append(page)
-            self.in_use -= 1
-            if len(self._free[slab]) == self._slabs.slab_bytes // self.page_bytes:
-                del self._free[slab]
-                self._slabs.release_from_kv(slab)
+    def release(self, page: int) -> None:
+        slab = page // self._slabs.slab_bytes
+        self._free.setdefault(slab, []).append(page)
+        self.in_use -= 1
+        if len(self._free[slab]) == self._slabs.slab_bytes // self.page_bytes:
+            del self._free[slab]
+            self._slabs.release_from_kv(slab)
 
     def _add_slab(self) -> bool:
         if (slab := self._slabs.take_for_kv()) is None:

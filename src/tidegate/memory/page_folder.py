@@ -1,0 +1,101 @@
+"""KV pages on disk, a file each, so that conversations survive a restart.
+
+Format 1: `v1-KIND-KEY.kv` holds the page's bytes as `KvLayout` gives them, then their CRC-32, little-endian.
+"""
+
+import logging
+import os
+import re
+import zlib
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+
+from tidegate.checkpoint.stored import Bytes
+from tidegate.errors import TidegateError
+from tidegate.memory.shelf import Name
+
+VERSION = 1
+OUR_FILES = re.compile(
+    rf"v{VERSION}-(global|window)-[0-9a-f]{{32}}\.(kv|\d+)"
+)  # a number marks a write that was cut off
+
+log = logging.getLogger(__name__)
+
+
+class DamagedPage(Exception):
+    """The page is gone from the folder now, and must be computed again."""
+
+
+class PageFolder:
+    """Past `limit_bytes`, the files used longest ago are removed. Other files in the folder are left alone."""
+
+    def __init__(self, path: Path, limit_bytes: int) -> None:
+        self._path, self._limit_bytes = path, limit_bytes
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files = [(file.stat(), file.name) for file in path.iterdir() if OUR_FILES.fullmatch(file.name)]
+        except OSError as error:
+            raise TidegateError(
+                f"cannot keep conversations in {path}: {error.strerror}; name another folder"
+            ) from error
+        files.sort(key=lambda file: file[0].st_mtime_ns)
+        self._sizes = OrderedDict((name, stat.st_size) for stat, name in files)
+        self._nbytes = sum(self._sizes.values())
+        self._has_warned = False
+        self._make_room(0)
+
+    def __contains__(self, name: Name) -> bool:
+        return file_name(name) in self._sizes
+
+    def touch(self, names: list[Name]) -> None:
+        for file in map(file_name, names):
+            with suppress(KeyError, OSError):
+                self._sizes.move_to_end(file)
+                os.utime(self._path / file)
+
+    def read_into(self, name: Name, target: Bytes) -> None:
+        with suppress(OSError), (self._path / file_name(name)).open("rb") as file:
+            if file.readinto(target.data) == len(target) and file.read() == checksum(target):
+                return
+        log.warning("%s is missing or damaged; its tokens will be computed again", self._path / file_name(name))
+        self._remove(file_name(name))
+        raise DamagedPage
+
+    def write(self, name: Name, page: Bytes) -> None:
+        """A disk that fails costs later requests time, so it is reported, but it fails none of them."""
+        path, nbytes = self._path / file_name(name), len(page) + 4
+        if nbytes > self._limit_bytes:
+            return
+        self._make_room(nbytes)
+        unfinished = path.with_suffix(f".{os.getpid()}")
+        try:
+            unfinished.touch(0o600)
+            with unfinished.open("wb") as file:
+                file.writelines([page.data, checksum(page)])
+            unfinished.replace(path)
+        except OSError as error:
+            self._remove(unfinished.name)
+            if not self._has_warned:
+                log.warning("cannot save conversations in %s: %s", self._path, error.strerror)
+            self._has_warned = True
+        else:
+            self._nbytes += nbytes - self._sizes.pop(path.name, 0)
+            self._sizes[path.name] = nbytes
+
+    def _make_room(self, nbytes: int) -> None:
+        while self._nbytes + nbytes > self._limit_bytes:
+            self._remove(next(iter(self._sizes)))
+
+    def _remove(self, file: str) -> None:
+        self._nbytes -= self._sizes.pop(file, 0)
+        with suppress(OSError):
+            (self._path / file).unlink()
+
+
+def file_name(name: Name) -> str:
+    return f"v{VERSION}-{name.kind.name.lower()}-{name.key.hex()}.kv"
+
+
+def checksum(page: Bytes) -> bytes:
+    return zlib.crc32(page.data).to_bytes(4, "little")

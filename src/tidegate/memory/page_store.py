@@ -1,0 +1,157 @@
+"""KV pages on the device, shared by name. Those that nobody uses sink to host memory, and from there to disk."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from tidegate.kernels.device import Device
+from tidegate.memory.page_folder import PageFolder
+from tidegate.memory.plan import Plan
+from tidegate.memory.shelf import Kind, Name, Shelf
+from tidegate.memory.slabs import Slabs
+
+
+class PageStore:
+    """Copies are queued on the device in order with the steps, so a page may be named before it has been written."""
+
+    def __init__(
+        self,
+        device: Device,
+        plan: Plan,
+        slabs: Slabs,
+        pool: Tensor,
+        host_pool: Tensor,
+        folder: PageFolder | None,
+        vacate: Callable[[], None],
+    ) -> None:
+        """`vacate` moves the experts out of the slabs that pages have just taken."""
+        self._device, self._pool, self._host_pool, self._folder, self._vacate = device, pool, host_pool, folder, vacate
+        self._page_bytes = plan.footprint.global_page_bytes, plan.footprint.window_page_bytes
+        self._displaces_experts = plan.streams_experts
+        self._card = Shelf(slabs, self._page_bytes, self._leave_card)
+        self._host = Shelf(Slabs(plan.slab_bytes, plan.conversation_slabs, 0), self._page_bytes, self._leave_host)
+        self._users: Counter[int] = Counter()
+        self._names: dict[int, Name] = {}
+        self._unsaved: dict[Name, None] = {}  # an ordered set
+
+    @property
+    def pages_in_use(self) -> int:
+        return len(self._users)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(pages.in_use * pages.page_bytes for pages in self._card.pages)
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def __contains__(self, name: Name) -> bool:
+        return name in self._card.offsets or name in self._host.offsets or bool(self._folder and name in self._folder)
+
+    def take(self, kind: Kind, count: int) -> list[int] | None:
+        """Blank pages, as offsets in the pool; or None, with nothing taken."""
+        pages: list[int] = []
+        while len(pages) < count:
+            if (page := self._card.take(kind)) is None:
+                self.release(kind, pages)
+                return None
+            self._users[page] = 1
+            pages.append(page)
+        return pages
+
+    def release(self, kind: Kind, pages: list[int]) -> None:
+        """The last ones go first, since a prefix is of use only from its start."""
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            del self._users[page]
+            if page in self._names:
+                self._card.let_idle(self._names[page])
+            else:
+                self._card.pages[kind].release(page)
+
+    def publish(self, name: Name, page: int) -> None:
+        """Names a full page, so that it outlives its users. A second page of the same name stays private."""
+        if name not in self._card.offsets:
+            self._card.offsets[name], self._names[page] = page, name
+            if self._folder and name not in self._folder:
+                self._unsaved[name] = None
+
+    def acquire(self, names: list[Name]) -> list[int] | None:
+        """These pages, brought to the device; or None if there is no room. On DamagedPage, nothing is held."""
+        found = {name: self._card.offsets[name] for name in names if name in self._card.offsets}
+        for name, page in found.items():
+            self._card.hold(name)
+            self._users[page] += 1
+        on_host = [name for name in names if name in self._host.offsets]
+        for name in on_host:
+            self._host.hold(name)
+        is_complete = False
+        try:
+            is_complete = self._bring([name for name in names if name not in found], found)
+        finally:
+            for name in reversed(on_host):
+                self._host.let_idle(name)
+            for name, page in () if is_complete else reversed(found.items()):
+                self.release(name.kind, [page])
+        if self._folder and is_complete:
+            self._folder.touch(names[::-1])
+        return [found[name] for name in names] if is_complete else None
+
+    def clear_idle(self) -> None:
+        while self._card.evict():
+            pass
+
+    def yield_to_experts(self) -> None:
+        """Idle pages leave the card, if experts can use the room and the host can keep them."""
+        if self._displaces_experts and self._card.idle_bytes(Kind.GLOBAL) < self._host.capacity_bytes * 2 / 3:
+            self.clear_idle()
+
+    def save_one(self) -> None:
+        """The newest first, so that a full folder drops a conversation's end before its start."""
+        self._save(next(reversed(self._unsaved)))
+
+    def _bring(self, names: list[Name], found: dict[Name, int]) -> bool:
+        for name in names:
+            if (pages := self.take(name.kind, 1)) is None:
+                return False
+            found[name] = pages[0]
+        if names:
+            self._vacate()
+        for name in names:
+            target = self._bytes(self._pool, name, found[name])
+            if name in self._host.offsets:
+                target.copy_(self._bytes(self._host_pool, name, self._host.offsets[name]), non_blocking=True)
+            else:
+                assert self._folder
+                self._device.fill(target, partial(self._folder.read_into, name))
+            self.publish(name, found[name])
+        return True
+
+    def _leave_card(self, name: Name, page: int) -> None:
+        if name not in self._host.offsets and (offset := self._host.take(name.kind)) is not None:
+            self._host.offsets[name] = offset
+            self._bytes(self._host_pool, name, offset).copy_(self._bytes(self._pool, name, page), non_blocking=True)
+        if name in self._host.offsets:
+            self._host.let_idle(name)
+        elif name in self._unsaved:
+            self._save(name)
+        del self._names[page]
+
+    def _leave_host(self, name: Name, offset: int) -> None:
+        if name in self._unsaved:
+            self._save(name)
+
+    def _save(self, name: Name) -> None:
+        assert self._folder
+        del self._unsaved[name]
+        self._device.synchronize()
+        shelf, pool = (self._host, self._host_pool) if name in self._host.offsets else (self._card, self._pool)
+        self._folder.write(name, self._bytes(pool, name, shelf.offsets[name]).cpu().numpy())
+
+    def _bytes(self, pool: Tensor, name: Name, offset: int) -> Tensor:
+        return pool[offset : offset + self._page_bytes[name.kind]]

@@ -1,0 +1,92 @@
+"""The engine on the CPU, against transformers."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from engines import GREEDY, engine_for, events_of, prompt_of, replies, worst_error
+from tidegate.engine.messages import Finish, Prefilled, Request, Token
+from tidegate.engine.scoring import logits_after_each
+from tidegate.kernels.layout import KvType
+from tiny import reference_logits, write_granite, write_granite_gguf, write_laguna, write_laguna_gguf
+
+M1 = {"gating": "per-element", "sliding_window": 0, "mlp_only_layers": [0, 1], "moe_routed_scaling_factor": 1.0}
+
+
+@pytest.fixture(scope="module")
+def laguna(tmp_path_factory):
+    return write_laguna(tmp_path_factory.mktemp("laguna"))
+
+
+def error_of(engine, reference, lengths, count=5):
+    prompts = [prompt_of(length, seed) for seed, length in enumerate(lengths)]
+    return max(
+        map(partial(worst_error, partial(reference_logits, reference)), prompts, replies(engine, prompts, count))
+    )
+
+
+def test_a_batch_of_chunked_prompts_matches_transformers(laguna):
+    """More requests than slots, which end on either side of a page, a window and a chunk."""
+    assert error_of(engine_for(laguna), laguna, [1, 11, 63, 64, 257, 600]) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("write", "write_gguf", "overrides"),
+    [(write_laguna, None, M1), (write_granite, None, {}), (write_laguna, write_laguna_gguf, {}), (write_granite, write_granite_gguf, {})],
+    ids=["M.1", "Granite", "Laguna GGUF", "Granite GGUF"],
+)  # fmt: skip
+def test_each_family_and_file_matches_transformers(tmp_path, write, write_gguf, overrides):
+    folder = write(tmp_path / "folder", **overrides)
+    model = write_gguf(tmp_path / "model.gguf") if write_gguf else folder
+    assert error_of(engine_for(model), folder, [3, 80]) < (0.1 if write_gguf else 0.03)
+
+
+@pytest.mark.parametrize(("kv_type", "tolerance"), [(KvType.INT8, 0.06), (KvType.FP8, 0.2)])
+def test_eight_bit_kv_stays_close(laguna, kv_type, tolerance):
+    assert error_of(engine_for(laguna, kv_type=kv_type), laguna, [100]) < tolerance
+
+
+def test_logits_after_each_token(laguna):
+    tokens, engine = prompt_of(257), engine_for(laguna)
+    logits = torch.cat(list(logits_after_each(engine, tokens)))
+    assert (logits - reference_logits(laguna, tokens)).square().mean(1).sqrt().median() < 0.02
+    assert engine.stats().kv_bytes == 0
+
+
+def test_a_stop_token_ends_the_reply_and_progress_precedes_it(laguna):
+    engine, prompt = engine_for(laguna), prompt_of(300)
+    first, second = (token.id for token in replies(engine_for(laguna), [prompt], 2)[0])
+    assert events_of(engine, [Request(7, prompt, 9, GREEDY, stop_tokens=frozenset({second}))]) == [
+        Prefilled(7, cached=0, done=256),
+        Prefilled(7, cached=0, done=300),
+        Token(7, first),
+        Token(7, second, Finish.STOP),
+    ]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_sequences_that_outgrow_the_pool_are_preempted_and_resumed(laguna, overlaps):
+    prompts = [prompt_of(380, seed) for seed in range(4)]
+    engine = engine_for(laguna, context=530, spare_pages=False)
+    engine.overlaps = overlaps
+    actual = replies(engine, prompts, 140)
+    assert engine.stats().preemptions > 0
+    assert engine.stats().pages_in_use == 0
+    for prompt, reply in zip(prompts, actual, strict=True):
+        assert len(reply) == 140
+        assert worst_error(partial(reference_logits, laguna), prompt, reply) < 0.05
+
+
+def test_a_cancelled_request_falls_silent_and_spares_the_others(laguna):
+    engine, prompts = engine_for(laguna), [prompt_of(20), prompt_of(30, seed=1)]
+    engine.overlaps = True
+    for index, prompt in enumerate(prompts):
+        engine.submit(Request(index, prompt, 10, GREEDY))
+    events = engine.step() + engine.step()
+    engine.cancel(0)
+    later = events_of(engine, [])
+    assert {event.request for event in later} == {1}
+    tokens = [event.id for event in events + later if isinstance(event, Token) and event.request == 1]
+    assert tokens == [token.id for token in replies(engine_for(laguna), prompts[1:], 10)[0]]
+    assert engine.stats().pages_in_use == 0
