@@ -25,7 +25,8 @@ from tidegate.memory.page_store import PageStore
 from tidegate.memory.plan import MIB, Wishes, describe, make_plan
 from tidegate.memory.slabs import Slabs
 
-Announce, Progress = Callable[[str], None], Callable[[int, int], None]
+Announce = Callable[[str], None]
+Progress = Callable[[int, int], None]
 
 
 def load_engine(settings: Settings, announce: Announce, progress: Progress) -> Engine:
