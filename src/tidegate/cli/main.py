@@ -9,6 +9,9 @@ from tidegate.errors import TidegateError
 
 COMMANDS = {
     "serve": "serve a model over the OpenAI and Anthropic protocols",
+    "plan": "show what would go where, and the bounds on speed",
+    "compare": "measure how far two checkpoints or settings differ",
+    "guard": "run any command under the memory watchdog",
 }
 
 
