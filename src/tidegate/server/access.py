@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tidegate.server import page
 from tidegate.server.errors import Refusal, error_response
 from tidegate.server.settings import ServerSettings
 
@@ -29,7 +30,10 @@ class Access:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        refusal = self._check_key(headers) if self._keys else self._check_origin(headers)
+        if not self._keys:
+            refusal = self._check_origin(headers)
+        else:  # the page's files hold no secret, and it is the page that asks for the key
+            refusal = None if scope["path"] in page.FILES else self._check_key(headers)
         if refusal is None or scope["path"] in _PUBLIC_PATHS:
             await self._app(scope, receive, send)
         else:

@@ -13,12 +13,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tidegate.errors import TidegateError
-from tidegate.server import tokens
+from tidegate.server import page, tokens
 from tidegate.server.access import Access
 from tidegate.server.anthropic import messages
 from tidegate.server.errors import Refusal, error_response
 from tidegate.server.openai import chat, completions, responses
 from tidegate.server.service import Model, Service
+from tidegate.server.status import describe_status
 from tidegate.server.writer import Json, Writer
 
 
@@ -42,6 +43,8 @@ def create_app(service: Service) -> Starlette:
             Route("/v1/health", _ready),
             Route("/health/live", _alive),
             Route("/metrics", _metrics),
+            Route("/status", _status),
+            *(Route(path, page.send_file) for path in page.FILES),
         ],
         middleware=[
             Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]),
@@ -107,6 +110,10 @@ async def _metrics(request: Request) -> Response:
     service = _service(request)
     service.require_model()
     return Response(service.metrics.text(await service.engine.stats()), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _status(request: Request) -> Response:
+    return JSONResponse(await describe_status(_service(request)), headers={"Cache-Control": "no-store"})
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -71,6 +71,8 @@ async def _follow_engine(service: Service, defaults: Defaults, news: News) -> No
             reading = asyncio.create_task(asyncio.to_thread(read_text, report.model))
             reading.add_done_callback(lambda task: task.cancelled() or task.exception())  # the engine's error is first
             continue
+        if isinstance(report, Announced):
+            service.plan.append(report.line)
         if isinstance(report, Ready):
             assets = await reading
             frontend = Frontend(assets, defaults, report.context, report.vocab)

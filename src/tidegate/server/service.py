@@ -36,6 +36,14 @@ class Service:
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Model | None = None
+        self.plan: list[str] = []  # the lines that the engine announced while loading
+        self._open_replies: set[Reply] = set()
+        self._ended_tokens = 0
+
+    @property
+    def generated_tokens(self) -> int:
+        """Since the start, those of unfinished replies included."""
+        return self._ended_tokens + sum(len(reply.tokens) for reply in self._open_replies)
 
     def require_model(self) -> Model:
         """Refuses until a token can be produced, and once none can."""
@@ -54,9 +62,12 @@ class Service:
         writer = await self.read(request, interpret)
         if self.engine.open_requests >= self.settings.max_requests:
             raise Refusal(429, f"{self.settings.max_requests} requests are open already; try again shortly.")
+        self._open_replies.add(writer.reply)
         return Exchange(self.engine, writer, self._record)
 
     def _record(self, reply: Reply) -> None:
+        self._open_replies.remove(reply)
+        self._ended_tokens += len(reply.tokens)
         self.metrics.count(reply)
         decoding_s = reply.last_token_at - reply.first_token_at
         log.log(
