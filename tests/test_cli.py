@@ -20,11 +20,12 @@ def given(line):
 def test_every_setting_has_a_flag():
     line = (
         "m --device cpu -c 4K --kv-cache-dtype fp8 --fit-target 1 --max-sequences 2 --threads 3 "
-        "--expert-cache-percent 4 --cpu-share 0.5 --cache-ram 6 --cache-dir d --cache-dir-size 7"
+        "--expert-cache-percent 4 --cpu-share 0.5 --cache-ram 6 --cache-dir d --cache-dir-size 7 --memory-floor 8 "
+        "--rope-scale 9"
     )
     assert set(given(line)) == {field.name for field in fields(Settings)}
     assert settings_from(Settings, given(line)) == Settings(
-        "m", "cpu", 4096, KvType.FP8, 1, 2, 3, 4, 0.5, 6, Path("d"), 7
+        "m", "cpu", 4096, KvType.FP8, 1, 2, 3, 4, 0.5, 6, Path("d"), 7, 8, {"factor": 9}
     )
 
 
@@ -68,7 +69,10 @@ def test_a_vllm_line_is_honoured_or_explained(capsys):
         ("m -ctk q4_0", "q4_0 cannot be honoured"),
         ("m -ctk q8_0 -ctv f16", "one type"),
         ("m --tool-call-parser hermes", "poolside_v1"),
-        ("m --rope-scale 4", "--rope-scale"),
+        ("m --rope-scaling linear", "use yarn"),
+        ("m --rope-scale 0.5", "at least 1"),
+        ("m --hf-overrides '{\"num_experts\": 4}'", "leave num_experts out"),
+        ("m --override-kv laguna.expert_count=int:4", "only context_length"),
         ("m --port", "needs a value"),
         ("m --port 70000", "65535"),
         ("m --api-key ''", "empty"),

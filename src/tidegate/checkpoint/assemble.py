@@ -54,11 +54,8 @@ class _LayerReader:
         )
 
     def attention_gate(self, heads: int) -> StoredMatrix:
-        """Only its height tells a gate for each head from a gate for each element."""
         config, stem = self.blueprint.config, self.within(self.names.gate)
-        shape = self.tensors.shape(f"{stem}.weight") or self.tensors.shape(f"{stem}.weight_packed")
-        elements = heads * config.head_dim
-        return self.tensors.matrix(stem, elements if shape and shape[0] == elements else heads, config.hidden)
+        return self.tensors.matrix(stem, self.tensors.gate_rows(stem, heads, config.head_dim), config.hidden)
 
     def router_bias(self) -> StoredMatrix:
         return self.tensors.vector(self.within(self.names.router_bias), self.blueprint.config.experts)

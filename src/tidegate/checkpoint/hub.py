@@ -3,13 +3,16 @@
 import glob
 import re
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import HfFileSystem, list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, HTTPError, RepositoryNotFoundError
 
 from tidegate.checkpoint.gguf_file import PART_SUFFIX
-from tidegate.checkpoint.safetensors_file import INDEX
+from tidegate.checkpoint.safetensors_file import INDEX, LENGTH_BYTES, MAX_HEADER_BYTES
 from tidegate.errors import TidegateError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -23,10 +26,22 @@ SIDE_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+GGUF_HEADER_BYTES = 8 * 2**20  # a header does not state its length; Laguna's is 3.6 MiB
+
+Download = Callable[[str, list[str]], Path]  # from a repository and some of its files to the folder that has them
 
 
 def locate(name: str) -> Path:
     """`name` is a path, `owner/repo`, or `owner/repo:Q4_K_M` for one GGUF among several."""
+    return _locate(name, _download)
+
+
+def locate_headers(name: str, scratch: Path) -> Path:
+    """Like `locate`, but what it fetches goes into `scratch`, as files that have a hole in place of the weights."""
+    return _locate(name, partial(_download_headers, scratch))
+
+
+def _locate(name: str, download: Download) -> Path:
     path = Path(name).expanduser()
     if name and path.exists():
         return path.absolute()
@@ -34,7 +49,7 @@ def locate(name: str) -> Path:
     if match is None or match["repo"].endswith(".gguf"):
         raise TidegateError(f"{name!r} does not exist; name a GGUF file, a safetensors folder or owner/repo[:Q4_K_M]")
     try:
-        return _fetch(match["repo"], match["tag"])
+        return _fetch(match["repo"], match["tag"], download)
     except GatedRepoError as error:
         raise TidegateError(f"{name} is gated; accept its terms on Hugging Face, then run `hf auth login`") from error
     except (RepositoryNotFoundError, HFValidationError) as error:
@@ -48,7 +63,7 @@ def locate(name: str) -> Path:
         ) from error
 
 
-def _fetch(repo: str, tag: str | None) -> Path:
+def _fetch(repo: str, tag: str | None, download: Download) -> Path:
     try:
         files = list_repo_files(repo)
     except (HTTPError, OSError):
@@ -58,8 +73,34 @@ def _fetch(repo: str, tag: str | None) -> Path:
         wanted = _choose_files(repo, tag, [path.relative_to(folder).as_posix() for path in folder.rglob("*")])
     else:
         wanted = _choose_files(repo, tag, files)
-        folder = Path(snapshot_download(repo, allow_patterns=[glob.escape(file) for file in wanted]))
+        folder = download(repo, wanted)
     return folder / wanted[0] if wanted[0].endswith(".gguf") else folder
+
+
+def _download(repo: str, files: list[str]) -> Path:
+    return Path(snapshot_download(repo, allow_patterns=[glob.escape(file) for file in files]))
+
+
+def _download_headers(folder: Path, repo: str, files: list[str]) -> Path:
+    def copy_header(file: str) -> None:
+        with HfFileSystem().open(f"{repo}/{file}", cache_type="none") as remote:
+            if file.endswith(".gguf"):
+                header = remote.read(GGUF_HEADER_BYTES)
+            elif SHARD.fullmatch(file):
+                header = remote.read(LENGTH_BYTES)
+                header += remote.read(min(int.from_bytes(header, "little"), MAX_HEADER_BYTES))
+            else:
+                header = remote.read(remote.size)
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / file).open("wb") as local:
+                local.write(header)
+                local.truncate(remote.size)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(
+            pool.map(copy_header, [file for file in files if file in (INDEX, "config.json") or file not in SIDE_FILES])
+        )
+    return folder
 
 
 def _cached_snapshot(repo: str) -> Path | None:

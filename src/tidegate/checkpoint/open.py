@@ -1,6 +1,6 @@
 """Opens a checkpoint: a GGUF file, any part of a split one, or a folder of safetensors. No weight is read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,18 +10,26 @@ from tidegate.checkpoint.blueprint import Family, refuse_contradictions
 from tidegate.checkpoint.fields import Fields, read_json
 from tidegate.checkpoint.gguf_config import gguf_blueprint
 from tidegate.checkpoint.gguf_file import read_gguf
+from tidegate.checkpoint.implied import ImpliedTensors
 from tidegate.checkpoint.json_config import json_blueprint
 from tidegate.checkpoint.safetensors_file import read_safetensors
 from tidegate.checkpoint.stored import StoredModel
+from tidegate.checkpoint.tensors import TensorTable
 from tidegate.checkpoint.text import TextAssets, folder_text, gguf_text
 from tidegate.errors import TidegateError
 
-__all__ = ["TextAssets", "read_model", "read_text"]
+__all__ = ["TextAssets", "imply_model", "read_model", "read_text"]
 
 
 def read_model(path: Path) -> StoredModel:
     with _explaining_os_errors(path):
-        return _folder_model(path) if path.is_dir() else _gguf_model(path)
+        return _json_model(_read_config(path), lambda _: read_safetensors(path)) if path.is_dir() else _gguf_model(path)
+
+
+def imply_model(config_file: Path) -> StoredModel:
+    """The shapes and formats that a config.json declares. The weights need not be there."""
+    with _explaining_os_errors(config_file):
+        return _json_model(read_json(config_file), ImpliedTensors)
 
 
 def read_text(path: Path) -> TextAssets:
@@ -39,12 +47,11 @@ def _gguf_model(path: Path) -> StoredModel:
     return assemble(blueprint, tensors, names.GGUF)
 
 
-def _folder_model(folder: Path) -> StoredModel:
-    config = _read_config(folder)
+def _json_model(config: Fields, tensors_of: Callable[[Fields], TensorTable]) -> StoredModel:
     blueprint = json_blueprint(config)
     refuse_contradictions(blueprint.config, config.path)
     naming = names.LAGUNA_SAFETENSORS if blueprint.family is Family.LAGUNA else names.GRANITE_SAFETENSORS
-    return assemble(blueprint, read_safetensors(folder), naming)
+    return assemble(blueprint, tensors_of(config), naming)
 
 
 def _read_config(folder: Path) -> Fields:

@@ -43,6 +43,11 @@ class TensorTable:
     def shape(self, name: str) -> Shape | None:
         return self._left[name].shape if name in self else None
 
+    def gate_rows(self, stem: str, heads: int, head_dim: int) -> int:
+        """Only its height tells a gate for each head from a gate for each element."""
+        shape = self.shape(f"{stem}.weight") or self.shape(f"{stem}.weight_packed")
+        return heads * head_dim if shape and shape[0] == heads * head_dim else heads
+
     def vector(self, name: str, length: int) -> StoredMatrix:
         tensor = self._take(name, (length,), FLOATS)
         return StoredMatrix(Format[tensor.dtype], 1, length, (tensor.extent,))

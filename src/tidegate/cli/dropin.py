@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tidegate.errors import TidegateError
 
@@ -83,9 +83,57 @@ def _cache_ram(value: str) -> list[str]:
     return [f"--cache-ram={value}"]
 
 
-def _generation_config(value: str) -> list[str]:
-    if not isinstance(overrides := json.loads(value), dict):
+def _object(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
         raise ValueError("give a JSON object")
+    return value
+
+
+def _yarn(changes: Mapping[str, object]) -> list[str]:
+    return [f"--rope-scaling={json.dumps(changes)}"]
+
+
+def _yarn_number(key: str) -> _Rule:
+    """For llama-server, 0 and -1 stand for the model's own."""
+    return _Rule(lambda value: [] if float(value) in (0, -1) else _yarn({key: float(value)}))
+
+
+def _rope_scaling(value: str) -> list[str]:
+    """A word for llama-server, and an object for vLLM."""
+    if value.lstrip().startswith("{"):
+        return [f"--rope-scaling={value}"]
+    if value != "yarn":
+        raise ValueError("use yarn, or a JSON object of its settings")
+    return _yarn({"rope_type": value})
+
+
+def _rope_frequency_scale(value: str) -> list[str]:
+    return _yarn({"factor": 1 / float(value)}) if float(value) else []
+
+
+def _override_kv(value: str) -> list[str]:
+    if not (match := re.fullmatch(r"\w+\.context_length=int:(\d+)", value)):
+        raise ValueError("only context_length can be overridden; for YaRN, use --rope-scale")
+    return _yarn({"max_position_embeddings": int(match[1])})
+
+
+def _hf_overrides(value: str) -> list[str]:
+    changes = {}
+    for key, setting in _object(json.loads(value)).items():
+        if key == "max_position_embeddings":
+            changes[key] = setting
+        elif key in ("rope_parameters", "rope_scaling"):
+            section = dict(_object(setting))
+            if _object(section.pop("sliding_attention", {})).get("rope_type", "default") != "default":
+                raise ValueError("sliding layers are never stretched; leave sliding_attention out")
+            changes |= _object(section.pop("full_attention", {})) | section
+        else:
+            raise ValueError(f"only rope_parameters and max_position_embeddings can be overridden; leave {key} out")
+    return _yarn(changes)
+
+
+def _generation_config(value: str) -> list[str]:
+    overrides = _object(json.loads(value))
     return [f"--{key.replace('max_new', 'max').replace('_', '-')}={setting}" for key, setting in overrides.items()]
 
 
@@ -115,9 +163,15 @@ _RULES_BY_NAMES = {
     "-c --ctx-size --max-model-len": _renamed("--context", automatic=("0", "-1", "auto")),
     "--trust-remote-code": _unneeded("code in a checkpoint is never run", False),
     "--dtype -q --quantization --load-format --tokenizer-mode": _unneeded("the checkpoint says how it is stored"),
-    "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --override-kv --hf-overrides": (
-        _refused("the model runs as its checkpoint is configured; leave the flag out")
-    ),
+    "--rope-scaling": _Rule(_rope_scaling),
+    "--rope-freq-scale": _Rule(_rope_frequency_scale),
+    "--rope-freq-base": _yarn_number("rope_theta"),
+    "--yarn-orig-ctx": _yarn_number("original_max_position_embeddings"),
+    "--yarn-beta-fast": _yarn_number("beta_fast"),
+    "--yarn-beta-slow": _yarn_number("beta_slow"),
+    "--yarn-attn-factor --yarn-ext-factor": _refused("it follows from --rope-scale; leave the flag out"),
+    "--override-kv": _Rule(_override_kv),
+    "--hf-overrides": _Rule(_hf_overrides),
     "--lora --lora-modules --mmproj": _refused("adapters are not supported; leave the flag out"),
     # Memory
     "-ctk --cache-type-k -ctv --cache-type-v --kv-cache-dtype": _one_of(_KV_TYPES),

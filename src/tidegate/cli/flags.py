@@ -19,10 +19,10 @@ T = TypeVar("T")
 class Parser(argparse.ArgumentParser):
     """A flag that was not given is absent from the result, so each default is stated once, in its dataclass."""
 
-    def __init__(self, command: str, description: str) -> None:
+    def __init__(self, command: str, description: str, operands: str = "[MODEL]") -> None:
         super().__init__(
             f"tidegate {command}",
-            usage="%(prog)s [MODEL] [options]",
+            usage=f"%(prog)s {operands} [options]",
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
@@ -59,6 +59,15 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def yarn_factor(text: str) -> dict[str, float]:
+    return {"factor": number(float, 1)(text)}
+
+
+class _Merge(argparse.Action):
+    def __call__(self, _: object, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | values)
+
+
 def add_engine_flags(parser: Parser) -> None:
     add = parser.add_argument_group("engine (it measures the machine, so none of these is needed)").add_argument
     add("--device", choices=["auto", "cuda", "cpu"], help="default: auto")
@@ -92,6 +101,22 @@ def add_engine_flags(parser: Parser) -> None:
         metavar="MIB",
         help=f"that folder's limit (default: {Settings.cache_dir_mib})",
     )
+    add(
+        "--memory-floor",
+        dest="memory_floor_mib",
+        type=number(int, 0),
+        metavar="MIB",
+        help=f"stop when less host memory than this is available; 0 for never (default: {Settings.memory_floor_mib})",
+    )
+    add(
+        "--rope-scale",
+        dest="rope_scaling",
+        type=yarn_factor,
+        action=_Merge,
+        metavar="FACTOR",
+        help="replaces the checkpoint's YaRN factor: 128 takes Laguna S to 1M tokens",
+    )
+    add("--rope-scaling", type=json_object, action=_Merge, metavar="JSON", help="YaRN's settings, as in config.json")
 
 
 def settings_from(kind: Callable[..., T], given: dict[str, Any]) -> T:

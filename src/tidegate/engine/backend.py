@@ -16,6 +16,7 @@ from tidegate.kernels.twins import Kernels
 from tidegate.memory.expert_store import ExpertStore
 from tidegate.memory.experts import CpuExperts, RoutedExperts
 from tidegate.memory.footprint import Footprint
+from tidegate.memory.machine import HostMemory
 from tidegate.memory.plan import Machine, Plan
 from tidegate.memory.slabs import Slabs
 
@@ -45,7 +46,7 @@ class CpuBackend:
         self.ops = CpuKernels(self._library)
 
     def machine_for(self, footprint: Footprint) -> Machine:
-        return Machine(psutil.virtual_memory().available, None)
+        return Machine(HostMemory().available_bytes(), None)
 
     def experts(
         self, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, announce: Callable[[str], None]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import psutil
 from torch import Tensor
 
 from tidegate.engine.backend import usable_cores
@@ -17,15 +16,17 @@ from tidegate.memory.expert_store import ExpertStore
 from tidegate.memory.experts import RoutedExperts
 from tidegate.memory.footprint import Footprint
 from tidegate.memory.gpu_experts import GpuExperts
-from tidegate.memory.plan import MIB, Machine, Plan
+from tidegate.memory.machine import HostMemory
+from tidegate.memory.plan import Machine, Plan
 from tidegate.memory.slabs import Slabs
 
 SPARE_CORES = 2  # for the engine's own thread and the server
 
 
 class GpuBackend:
-    def __init__(self, settings: Settings, gpu: Gpu) -> None:
+    def __init__(self, settings: Settings, gpu: Gpu, *, is_unified: bool = False) -> None:
         self._settings, self.device, self.ops = settings, gpu, GpuKernels(gpu)
+        self._is_unified = is_unified
         self._library: CpuLibrary | None = None
 
     def machine_for(self, footprint: Footprint) -> Machine:
@@ -37,8 +38,9 @@ class GpuBackend:
                 f"on a GPU a model's widths must be multiples of {GPU_COLUMN_STEP}, and it may choose at most "
                 f"{MAILBOX_PAIRS // FEW_ROWS} experts a token; run this one with --device cpu"
             )
-        gpu_bytes = max(self.device.free_bytes() - self._settings.fit_target_mib * MIB, 0)
-        return Machine(psutil.virtual_memory().available, gpu_bytes)
+        # On unified memory the driver counts page cache as used, so its figure is of no use after a download.
+        gpu_bytes = None if self._is_unified else self.device.free_bytes()
+        return self._settings.machine(HostMemory().available_bytes(), gpu_bytes)
 
     def experts(
         self, plan: Plan, store: ExpertStore, slabs: Slabs, pool: Tensor, announce: Callable[[str], None]

@@ -1,6 +1,7 @@
 """From settings to an engine that is ready to answer."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -18,18 +19,32 @@ from tidegate.engine.weights import build_decoder
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import FEW_ROWS
 from tidegate.memory.expert_store import ExpertStore
-from tidegate.memory.footprint import Footprint
+from tidegate.memory.guard import discard, trim_heap
 from tidegate.memory.loader import Loader
 from tidegate.memory.page_folder import PageFolder
 from tidegate.memory.page_store import PageStore
-from tidegate.memory.plan import MIB, Wishes, describe, make_plan
+from tidegate.memory.plan import MIB, describe, make_plan
 from tidegate.memory.slabs import Slabs
 
 Announce = Callable[[str], None]
 Progress = Callable[[int, int], None]
 
 
-def load_engine(settings: Settings, announce: Announce, progress: Progress) -> Engine:
+@dataclass(kw_only=True)
+class LoadedEngine(Engine):
+    slabs: Slabs
+    pool: torch.Tensor
+
+    def give_back(self) -> None:
+        """Returns what it can to the system, between steps. A GPU's pool and pinned memory stay taken."""
+        if not self.pool.is_cuda:
+            self.pages.clear_idle()
+            size = self.slabs.slab_bytes
+            discard((self.pool.data_ptr() + slab * size, size) for slab in self.slabs.idle)
+        trim_heap()
+
+
+def load_engine(settings: Settings, announce: Announce, progress: Progress) -> LoadedEngine:
     """`announce` gets the memory plan, a line at a time, and `progress` the bytes read and to be read."""
     backend = choose_backend(settings)
     engine = build_engine(settings, backend, announce, progress)
@@ -47,19 +62,16 @@ def choose_backend(settings: Settings) -> Backend:
     from tidegate.engine.gpu_backend import GpuBackend
     from tidegate.kernels.gpu_device import Gpu
 
-    return GpuBackend(settings, Gpu())
+    gpu = Gpu()
+    return GpuBackend(settings, gpu, is_unified=bool(torch.cuda.get_device_properties(gpu.torch_device).is_integrated))
 
 
-def build_engine(settings: Settings, backend: Backend, announce: Announce, progress: Progress) -> Engine:
-    if not 0 < settings.max_sequences <= FEW_ROWS:
-        raise TidegateError(f"at most {FEW_ROWS} sequences can run at once, and others wait; lower --max-sequences")
+def build_engine(settings: Settings, backend: Backend, announce: Announce, progress: Progress) -> LoadedEngine:
     torch.set_num_threads(1)  # its threads would spin on the cores that the native ones need
-    stored, device = read_model(settings.model), backend.device
-    footprint = Footprint(stored, settings.kv_type)
-    conversation_bytes = None if settings.cache_ram_mib is None else settings.cache_ram_mib * MIB
-    wishes = Wishes(settings.context, settings.max_sequences, settings.expert_cache_percent, conversation_bytes)
+    footprint = settings.footprint(read_model(settings.model))
+    stored, device = footprint.model, backend.device
     folder = PageFolder(settings.cache_dir, settings.cache_dir_mib * MIB) if settings.cache_dir else None
-    plan = make_plan(footprint, backend.machine_for(footprint), wishes)
+    plan = make_plan(footprint, backend.machine_for(footprint), settings.wishes())
     for line in describe(plan, device.name):
         announce(line)
 
@@ -74,7 +86,7 @@ def build_engine(settings: Settings, backend: Backend, announce: Announce, progr
     pages = PageStore(device, plan, slabs, pool, host_pool, folder, vacate=experts.settle)
     paging = Paging(pages, stored.config.window, stored.fingerprint() + settings.kv_type.value.encode())
     runner = Runner(device, backend.ops, model, experts, plan, slabs, pool, settings.max_sequences)
-    return Engine(
+    return LoadedEngine(
         plan,
         Scheduler(paging, settings.max_sequences, plan.chunk_tokens),
         pages,
@@ -84,6 +96,8 @@ def build_engine(settings: Settings, backend: Backend, announce: Announce, progr
         Guides(settings.model, stored.config.vocab),
         overlaps=device.is_gpu,
         close_backend=backend.close,
+        slabs=slabs,
+        pool=pool,
     )
 
 

@@ -12,18 +12,24 @@ import socket
 import struct
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from tidegate.engine.messages import Event, Request, Stats
+from tidegate.engine.messages import Event, Failed, Request, Stats
 from tidegate.engine.settings import Settings
 from tidegate.errors import TidegateError
+from tidegate.memory.guard import MIB, Guard, Pressure
+from tidegate.memory.machine import HostMemory
 
 LENGTH = struct.Struct("<I")
 SAVE_CACHE_S = 120
+IDLE_WAKE_MS = 100  # to see whether the guard wants memory back
+GIVE_BACK_EVERY_S = 5
 
 
 class Steppable(Protocol):
@@ -39,6 +45,7 @@ class Steppable(Protocol):
     def cancel(self, request: int, /) -> None: ...
     def step(self) -> list[Event]: ...
     def stats(self) -> Stats: ...
+    def give_back(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -80,6 +87,11 @@ class Ready:
 @dataclass(frozen=True)
 class Died:
     reason: str
+
+
+@dataclass(frozen=True)
+class Overloaded(Failed):
+    """The request was not begun, and may succeed if it is sent again."""
 
 
 Order = Request | Cancel | AskStats
@@ -130,8 +142,8 @@ class _Link:
         with self._sending:
             self._connection.sendall(frame(report))
 
-    def has_order(self) -> bool:
-        return bool(self._poll.poll(0))
+    def has_order(self, wait_ms: int) -> bool:
+        return bool(self._poll.poll(wait_ms))
 
     def receive(self) -> Order:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -147,6 +159,24 @@ class _Link:
         return data
 
 
+class _Relief:
+    def __init__(self, engine: Steppable, guard: Guard) -> None:
+        self._engine, self._guard = engine, guard
+        self._due_at: float | None = None  # None while memory is ample
+
+    def give_back_if_tight(self) -> None:
+        if self._guard.pressure is Pressure.NONE:
+            self._due_at = None
+        elif self._due_at is None or time.monotonic() > self._due_at:
+            before = self._guard.available_bytes
+            self._engine.give_back()
+            self._guard.look()
+            if self._due_at is None:
+                news = f"Memory fell to {before // MIB:,} MiB; after giving back caches, {self._guard.summary}"
+                print(news, file=sys.stderr)
+            self._due_at = time.monotonic() + GIVE_BACK_EVERY_S
+
+
 def _run(connection: socket.socket, model: str, settings: Settings, load: Loader) -> None:
     # Signals reach the whole process group, and the server needs its engine while it drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -154,8 +184,10 @@ def _run(connection: socket.socket, model: str, settings: Settings, load: Loader
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     link = _Link(connection)
     try:
+        guard = Guard(settings.memory_floor_mib * MIB, HostMemory().available_bytes)
+        guard.start(partial(_leave_for_memory, link, guard))
         engine = _start(link, model, settings, load)
-        _serve(link, engine)
+        _serve(link, engine, guard)
         engine.close()
     except TidegateError as error:
         link.send(Died(str(error)))
@@ -176,22 +208,37 @@ def _start(link: _Link, model: str, settings: Settings, load: Loader) -> Steppab
     return engine
 
 
-def _serve(link: _Link, engine: Steppable) -> None:
+def _serve(link: _Link, engine: Steppable, guard: Guard) -> None:
     """Returns when the server hangs up."""
+    relief = _Relief(engine, guard)
     try:
         while True:
-            while not engine.busy or link.has_order():
+            relief.give_back_if_tight()
+            while link.has_order(0 if engine.busy else IDLE_WAKE_MS):
+                relief.give_back_if_tight()
                 match link.receive():
+                    case Request(id=request_id) if guard.pressure >= Pressure.SHORT:
+                        reason = f"The machine is short of memory ({guard.summary}); try again shortly."
+                        link.send([Overloaded(request_id, reason)])
                     case Request() as request:
                         engine.submit(request)
                     case Cancel(request_id):
                         engine.cancel(request_id)
                     case AskStats():
                         link.send(engine.stats())
-            if events := engine.step():
+            if engine.busy and (events := engine.step()):
                 link.send(events)
     except ConnectionError:
         return
+
+
+def _leave_for_memory(link: _Link, guard: Guard) -> None:
+    """At once, without saving the cache: the engine's thread may be the one that is taking the memory."""
+    reason = f"stopped before the machine ran out of memory ({guard.summary}); close other programs or lower -c"
+    try:
+        link.send(Died(reason))
+    finally:
+        os._exit(1)
 
 
 def _leave_with_parent() -> None:

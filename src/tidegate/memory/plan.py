@@ -1,14 +1,16 @@
 """What goes where. Pure arithmetic: it needs neither a GPU nor the weights."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from tidegate.errors import TidegateError
-from tidegate.kernels.layout import FEW_ROWS, aligned
+from tidegate.kernels.layout import FEW_ROWS, PAGE_TOKENS, aligned
 from tidegate.memory.footprint import Footprint, pages_for
 
 MIB, GIB = 2**20, 2**30
 TORCH_RESERVE = 640 * MIB  # on the GPU outside the pool: kernels' code, graphs, page tables, sampling
 HOST_RESERVE = 3 * GIB  # the server's and the engine's own memory, and room for the system to breathe
+UNIFIED_RESERVE = 3 * GIB  # more, since loading and compiling come after the GPU's share has been taken
 DEFAULT_CONTEXT, SMALLEST_CONTEXT = 262144, 4096
 GPU_CHUNKS, CPU_CHUNKS = (8192, 2048, 512), (256,)
 RING_GROUPS = 4
@@ -21,6 +23,11 @@ class Machine:
 
     host_bytes: int
     gpu_bytes: int | None
+    is_unified: bool = False  # the GPU's bytes are the host's: one budget, and one copy of each weight
+
+    @property
+    def has_one_memory(self) -> bool:
+        return self.gpu_bytes is None or self.is_unified
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Wishes:
     max_sequences: int
     expert_cache_percent: float = 100.0
     conversation_bytes: int | None = None
+    host_reserve: int = HOST_RESERVE
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,13 @@ class Plan:
         """With no request running."""
         return min(self.pool_bytes, self.cache_limit * self.footprint.expert_column_bytes)
 
+    @property
+    def resident_share(self) -> float:
+        """Of the experts' bytes, on the device, with no request running."""
+        if not self.streams_experts:
+            return 1.0
+        return min((self.fixed_bytes + self.cache_bytes) / self.footprint.expert_bytes, 1)
+
 
 @dataclass(frozen=True)
 class Shortfall:
@@ -75,15 +90,19 @@ class Shortfall:
 
 def make_plan(footprint: Footprint, machine: Machine, wishes: Wishes) -> Plan:
     """Gives up chunk length first, and then context, unless the user named one."""
+    if not 0 < wishes.max_sequences <= FEW_ROWS:
+        raise TidegateError(f"at most {FEW_ROWS} sequences can run at once, and others wait; lower --max-sequences")
     longest = footprint.model.config.max_context
     if wishes.context and wishes.context > longest:
-        raise TidegateError(f"this model's context is at most {longest:,} tokens; pass -c {longest} or less")
+        raise TidegateError(
+            f"this model's context is at most {longest:,} tokens; pass -c {longest} or less, or raise --rope-scale"
+        )
     context = wishes.context or min(longest, DEFAULT_CONTEXT)
     while True:
-        for chunk in CPU_CHUNKS if machine.gpu_bytes is None else GPU_CHUNKS:
-            outcome = _fit(footprint, machine, wishes, context, min(chunk, max(context, 2 * FEW_ROWS)))
+        for chunk in _chunks(machine, context):
+            outcome = _fit(footprint, machine, wishes, context, chunk)
             if isinstance(outcome, Plan):
-                return _with_conversations(outcome, machine, wishes.conversation_bytes)
+                return _with_conversations(outcome, machine, wishes)
         if wishes.context or context <= SMALLEST_CONTEXT:
             assert isinstance(outcome, Shortfall)
             fixes = "lower -c, pass --kv-cache-dtype fp8, " if wishes.context else ""
@@ -94,15 +113,23 @@ def make_plan(footprint: Footprint, machine: Machine, wishes: Wishes) -> Plan:
         context = max(context // 2, SMALLEST_CONTEXT)
 
 
+def _chunks(machine: Machine, context: int) -> list[int]:
+    return [
+        min(chunk, max(context, 2 * FEW_ROWS)) for chunk in (CPU_CHUNKS if machine.gpu_bytes is None else GPU_CHUNKS)
+    ]
+
+
 def _fit(footprint: Footprint, machine: Machine, wishes: Wishes, context: int, chunk: int) -> Plan | Shortfall:
     experts, column = footprint.model.config.experts, footprint.expert_column_bytes
-    host_room = machine.host_bytes - HOST_RESERVE
+    host_room = machine.host_bytes - wishes.host_reserve
     slab = _slab_bytes(footprint)
     if machine.gpu_bytes is None:
         memory, free, room = "host memory", machine.host_bytes, host_room
     else:
         memory, free = "GPU memory", machine.gpu_bytes
         room = free - TORCH_RESERVE - footprint.workspace_bytes(FEW_ROWS)
+    if machine.is_unified:
+        memory, room = "unified memory", room - wishes.host_reserve - UNIFIED_RESERVE
     room -= footprint.trunk_bytes
     least_kv = _kv_slabs(footprint, slab, context, sequences=1)
     ample_kv = _kv_slabs(
@@ -117,9 +144,9 @@ def _fit(footprint: Footprint, machine: Machine, wishes: Wishes, context: int, c
     workspace_slabs = -(-footprint.workspace_bytes(chunk) // slab)
     resident_bytes = footprint.expert_bytes + (least_kv + workspace_slabs) * slab
     cache_limit = int(experts * wishes.expert_cache_percent / 100)
-    if resident_bytes <= room and (cache_limit == experts or machine.gpu_bytes is None):
+    if resident_bytes <= room and (cache_limit == experts or machine.has_one_memory):
         return plan(experts, 0, workspace_slabs, 0)
-    if machine.gpu_bytes is None:
+    if machine.has_one_memory:
         return Shortfall(memory, free - room + resident_bytes, free)
 
     largest = max(footprint.expert_sizes)
@@ -131,7 +158,7 @@ def _fit(footprint: Footprint, machine: Machine, wishes: Wishes, context: int, c
     most_fixed = min((room - elastic) // column, cache_limit)
     least_fixed = experts - max(host_room, 0) // column
     if least_fixed > most_fixed:
-        return Shortfall("host memory", HOST_RESERVE + (experts - most_fixed) * column, machine.host_bytes)
+        return Shortfall("host memory", wishes.host_reserve + (experts - most_fixed) * column, machine.host_bytes)
     # Fixing experts saves host memory and loading time. It costs few hits while three in five of the rest are cached.
     on_card = min(room // column, cache_limit)
     harmless = on_card - (experts - on_card) * 3 // 2
@@ -139,12 +166,12 @@ def _fit(footprint: Footprint, machine: Machine, wishes: Wishes, context: int, c
     return plan(fixed, cache_limit - fixed, workspace_slabs, ring_group)
 
 
-def _with_conversations(plan: Plan, machine: Machine, wanted_bytes: int | None) -> Plan:
+def _with_conversations(plan: Plan, machine: Machine, wishes: Wishes) -> Plan:
     """By default, a full context and its saved windows, within a quarter of the host memory that is left."""
-    if machine.gpu_bytes is None:
+    if machine.has_one_memory:
         return plan
-    spare = max(machine.host_bytes - HOST_RESERVE - plan.host_store_bytes, 0)
-    if wanted_bytes is None:
+    spare = max(machine.host_bytes - wishes.host_reserve - plan.host_store_bytes, 0)
+    if (wanted_bytes := wishes.conversation_bytes) is None:
         wanted_bytes = min(pages_for(plan.context) * plan.footprint.global_page_bytes * 3 // 2, spare // 4)
     return replace(plan, conversation_slabs=min(wanted_bytes, spare) // plan.slab_bytes)
 
@@ -170,13 +197,32 @@ def _kv_slabs(footprint: Footprint, slab: int, tokens: int, sequences: int) -> i
     return sum(-(-pages // (slab // page_bytes)) for pages, page_bytes in kinds if page_bytes)
 
 
+def longest_context(footprint: Footprint, machine: Machine, wishes: Wishes) -> int:
+    """That `make_plan` grants on request, in steps of the smallest. It must have granted `wishes` as they are."""
+
+    def is_refused(context: int) -> bool:
+        return isinstance(_fit(footprint, machine, wishes, context, _chunks(machine, context)[-1]), Shortfall)
+
+    longest = footprint.model.config.max_context
+    granted = make_plan(footprint, machine, wishes).context
+    contexts = [granted, *range(granted - granted % SMALLEST_CONTEXT + SMALLEST_CONTEXT, longest, SMALLEST_CONTEXT)]
+    contexts.append(longest)
+    return contexts[bisect_left(contexts, True, key=is_refused) - 1]
+
+
+def most_sequences(plan: Plan, depth: int, limit: int) -> int:
+    """That can hold `depth` tokens each at once, up to `limit`. Any others wait."""
+    tokens = pages_for(depth) * PAGE_TOKENS
+    counts = range(1, limit + 1)
+    return sum(_kv_slabs(plan.footprint, plan.slab_bytes, count * tokens, count) <= plan.kv_slabs for count in counts)
+
+
 def describe(plan: Plan, device_name: str) -> list[str]:
     footprint = plan.footprint
     kv_bytes = pages_for(plan.context) * footprint.global_page_bytes
     kv = f"{plan.context:,} tokens, {kv_bytes / GIB:.1f} GiB of {footprint.kv_type.value} KV when full"
     if plan.streams_experts:
-        share = min((plan.fixed_bytes + plan.cache_bytes) / footprint.expert_bytes, 1)
-        experts = f"{share:.0%} on the GPU, {plan.host_store_bytes / GIB:.1f} GiB pinned in host memory"
+        experts = f"{plan.resident_share:.0%} on the GPU, {plan.host_store_bytes / GIB:.1f} GiB pinned in host memory"
         pool = "caches experts in whatever KV and prompts are not using"
     else:
         experts, pool = "all resident", "KV and prompts"

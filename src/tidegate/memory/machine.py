@@ -1,0 +1,102 @@
+"""How much host memory this process can still take, and the machines that a plan can be made for by name."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from tidegate.memory.bounds import Speeds
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class _CgroupFiles:
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: tuple[str, ...]  # in memory.stat; tmpfs is not among them
+
+
+_V1 = _CgroupFiles(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_V2 = _CgroupFiles(
+    ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
+)
+
+
+class HostMemory:
+    """Page cache counts as available, since the kernel drops it on demand. Swap does not."""
+
+    def __init__(self, proc: Path = Path("/proc")) -> None:
+        self._meminfo = proc / "meminfo"
+        self._cgroups = list(_cgroups(proc))
+
+    def available_bytes(self) -> int:
+        """The least that the machine, this process's cgroup or any cgroup above it has left."""
+        figures = _figures(self._meminfo)
+        available, total = figures["MemAvailable:"] * 1024, figures["MemTotal:"] * 1024
+        for folder, names in self._cgroups:
+            limits = [(folder / name).read_text().strip() for name in names.limits]
+            if (limit := min(total if text == "max" else int(text) for text in limits)) < total:
+                stat = _figures(folder / "memory.stat")
+                held = int((folder / names.usage).read_text()) - sum(stat.get(key, 0) for key in names.reclaimable)
+                available = min(available, limit - held)
+        return max(available, 0)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _cgroups(proc: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Those that account for this process's memory, from its own upwards."""
+    memberships = [line.split(":", 2) for line in (proc / "self/cgroup").read_text().splitlines()]
+    paths = {controller: Path(path) for _, controllers, path in memberships for controller in controllers.split(",")}
+    for line in (proc / "self/mountinfo").read_text().splitlines():
+        _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
+        if kind == "cgroup2":
+            names, path = _V2, paths.get("")
+        elif kind == "cgroup" and "memory" in options.split(","):
+            names, path = _V1, paths.get("memory")
+        else:
+            continue
+        if path and path.is_relative_to(root):  # a container may see only its own part of the tree
+            own = path.relative_to(root)
+            for folder in (mount_point / level for level in (own, *own.parents)):
+                if all((folder / name).exists() for name in (*names.limits, names.usage, "memory.stat")):
+                    yield folder, names
+
+
+@dataclass(frozen=True)
+class Preset:
+    title: str
+    pattern: str  # finds it in the name that the driver reports
+    host_bytes: int
+    gpu_bytes: int | None  # None if the GPU has no memory but the host's
+    speeds: Speeds
+    is_supported: bool
+
+
+def presets() -> dict[str, Preset]:
+    tables = tomllib.loads(files("tidegate.memory").joinpath("presets.toml").read_text(encoding="utf-8"))
+    return {
+        name: Preset(
+            title=table["title"],
+            pattern=table["pattern"],
+            host_bytes=int(table["host_gib"] * GIB),
+            gpu_bytes=int(table["gpu_gib"] * GIB) if "gpu_gib" in table else None,
+            speeds=Speeds(
+                memory=table["memory_gb_s"] * 1e9,
+                arithmetic=table["bf16_tflops"] * 1e12,
+                link=table["link_gb_s"] * 1e9,
+                host_memory=table["host_gb_s"] * 1e9,
+            ),
+            is_supported=table.get("supported", True),
+        )
+        for name, table in tables.items()
+    }
+
+
+def preset_for(device_name: str) -> Preset | None:
+    return next((preset for preset in presets().values() if re.search(preset.pattern, device_name)), None)
