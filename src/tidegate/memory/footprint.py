@@ -97,9 +97,9 @@ class Footprint:
 
     def _feed_forward_bytes(self, layer: StoredLayer, rows: int) -> int:
         config = self.model.config
-        row_bytes = 2 * (layer.ffn.gate.rows + config.hidden) if layer.ffn else 0
+        row_bytes = 2 * (layer.ffn.gate.rows + 2 * config.hidden) if layer.ffn else 0
         if layer.experts:
             pair_bookkeeping = 80
-            row_bytes += 4 * config.experts
+            row_bytes += 4 * config.experts + 2 * config.hidden
             row_bytes += config.top_k * (2 * (layer.experts[0].gate.rows + config.hidden) + pair_bookkeeping)
         return rows * row_bytes
