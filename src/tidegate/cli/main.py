@@ -9,6 +9,9 @@ from tidegate.errors import TidegateError
 
 COMMANDS = {
     "serve": "serve a model over the OpenAI and Anthropic protocols",
+    "chat": "talk to a running server",
+    "check": "try a running Laguna model on questions with known answers",
+    "bench": "time running servers, side by side",
     "plan": "show what would go where, and the bounds on speed",
     "compare": "measure how far two checkpoints or settings differ",
     "guard": "run any command under the memory watchdog",

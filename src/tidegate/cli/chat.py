@@ -1,0 +1,107 @@
+"""`tidegate chat`. Answers go to standard output and all else to standard error, so that it can be piped."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+
+from tidegate.cli.flags import Parser, number
+from tidegate.cli.remote import add_server_flags, endpoint_from
+from tidegate.client.endpoint import Endpoint, Json, ServerError
+from tidegate.client.terminal import printable
+
+CHAT = "/v1/chat/completions"
+HINT = "/new forgets the conversation, /thinking on or off switches reasoning, Ctrl-C stops a reply, Ctrl-D leaves."
+
+
+def main(arguments: list[str]) -> int:
+    given = vars(_parser().parse_args(arguments))
+    chat = Chat(endpoint_from(given), given)
+    for line in _typed_lines(chat) if sys.stdin.isatty() else (line.rstrip("\n") for line in sys.stdin):
+        try:
+            chat.take(line)
+        except (ServerError, KeyboardInterrupt) as error:
+            if not sys.stdin.isatty():
+                raise
+            chat.aside(f"\n{str(error) or 'Stopped.'}\n")
+    return 0
+
+
+class Chat:
+    def __init__(self, endpoint: Endpoint, given: dict[str, Any]) -> None:
+        self.endpoint = endpoint
+        self._options: Json = {name: given[name] for name in ("temperature", "max_tokens") if name in given}
+        self._system = [{"role": "system", "content": given["system"]}] if "system" in given else []
+        self._turns: list[Json] = []
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if "thinking" in given:
+            self.take(f"/thinking {given['thinking']}")
+
+    def take(self, line: str) -> None:
+        match line.split():
+            case []:
+                pass
+            case ["/new"]:
+                self._turns.clear()
+            case ["/thinking", "on" | "off" as switch]:
+                self._options["chat_template_kwargs"] = {"enable_thinking": switch == "on"}
+            case ["/thinking", *_] | ["/help"]:
+                self.aside(f"{HINT}\n")
+            case _:
+                question = {"role": "user", "content": line}
+                self._turns += [question, self._reply_to(question)]
+
+    def aside(self, text: str) -> None:
+        self._console.print(printable(text), style="dim", end="")
+
+    def _reply_to(self, question: Json) -> Json:
+        content, reasoning, ending, timings = "", "", None, None
+        with self.endpoint.understanding(CHAT):
+            for chunk in self.endpoint.stream(CHAT, messages=[*self._system, *self._turns, question], **self._options):
+                timings = chunk.get("timings", timings)
+                for choice in chunk["choices"]:
+                    delta, ending = choice["delta"], choice.get("finish_reason") or ending
+                    if thought := delta.get("reasoning") or delta.get("reasoning_content"):
+                        self.aside(thought)
+                        reasoning += thought
+                    if text := delta.get("content"):
+                        if reasoning and not content:
+                            self.aside("\n\n")
+                        print(printable(text), end="", flush=True)
+                        content += text
+            print(flush=True)
+            if timings:
+                self.aside(f"{_describe(timings)}{', cut short' if ending == 'length' else ''}\n\n")
+        return {"role": "assistant", "content": content, "reasoning": reasoning, "reasoning_content": reasoning}
+
+
+def _describe(timings: Json) -> str:
+    return (
+        f"{timings['prompt_n'] + timings['cache_n']} prompt tokens ({timings['cache_n']} cached), "
+        f"first token in {timings['prompt_ms'] / 1000:.2f} s, "
+        f"{timings['predicted_n']} tokens at {timings['predicted_per_second']:.1f} a second"
+    )
+
+
+def _typed_lines(chat: Chat) -> Iterator[str]:
+    importlib.import_module("readline")  # gives `input` line editing and history
+    chat.aside(f"{chat.endpoint.card['id']}\n{HINT}\n\n")
+    while True:
+        try:
+            yield input("> ")
+        except EOFError:
+            print()
+            return
+
+
+def _parser() -> Parser:
+    parser = Parser("chat", "Talks to a running server, a line a message.", "[URL]")
+    add_server_flags(parser)
+    add = parser.add_argument_group("requests (default: the server's choice)").add_argument
+    add("--system", metavar="TEXT", help="the system message")
+    add("--thinking", choices=["on", "off"])
+    add("--temperature", type=number(float, 0), metavar="X")
+    add("--max-tokens", type=number(int, 1), metavar="N")
+    return parser

@@ -1,0 +1,63 @@
+"""The flags that name a running server, for the commands that are its clients."""
+
+import argparse
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from tidegate.cli.flags import Parser
+from tidegate.client.endpoint import Endpoint
+from tidegate.errors import TidegateError
+from tidegate.server.settings import ServerSettings
+
+DEFAULT_URL = f"http://{ServerSettings.host}:{ServerSettings.port}"
+_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?(/[\w./~%+-]*)?", re.ASCII | re.IGNORECASE)
+
+
+def add_server_flags(parser: Parser, several: bool = False) -> None:
+    each = "; once for all servers, or once for each" if several else ""
+    add = parser.add_argument
+    add("urls", nargs="*", default=[DEFAULT_URL], type=_url, metavar="URL", help=f"default: {DEFAULT_URL}")
+    add("--api-key", action="append", metavar="KEY", help=f"default, on this machine only: $TIDEGATE_API_KEY{each}")
+    add("--model-name", action="append", metavar="NAME", help=f"default: the first that the server lists{each}")
+
+
+def endpoints_from(given: dict[str, Any]) -> list[Endpoint]:
+    urls = given["urls"]
+    if len(set(urls)) < len(urls):
+        raise TidegateError("a server is named twice; name each once")
+    keys, names = (_one_each(given.get(flag, [None]), flag, len(urls)) for flag in ("api_key", "model_name"))
+    endpoints = []
+    for url, key, name in zip(urls, keys, names, strict=True):
+        if key is None and is_local(url):
+            key = os.environ.get("TIDEGATE_API_KEY")
+        if key and not key.isprintable():
+            raise TidegateError("the API key has a line break or another control character; remove it")
+        endpoints.append(Endpoint(url, key, name))
+    return endpoints
+
+
+def endpoint_from(given: dict[str, Any]) -> Endpoint:
+    first, *others = endpoints_from(given)
+    if others:
+        raise TidegateError("this needs one server, and several are named; name one")
+    return first
+
+
+def is_local(url: str) -> bool:
+    from tidegate.server.access import is_loopback  # here, so that --help loads no web framework
+
+    return is_loopback(urlsplit(url).hostname or "")
+
+
+def _one_each(values: list[str | None], flag: str, servers: int) -> list[str | None]:
+    if len(values) not in (1, servers):
+        raise TidegateError(f"--{flag.replace('_', '-')} is given {len(values)} times; give it once, or once a server")
+    return values * (servers // len(values))
+
+
+def _url(text: str) -> str:
+    if not _URL.fullmatch(text) or urlsplit(text).port == 0:  # reading the port checks its range
+        raise argparse.ArgumentTypeError(f"must look like {DEFAULT_URL}")
+    return text.rstrip("/").removesuffix("/v1")

@@ -1,0 +1,115 @@
+"""Requests to one server. They go straight there, by no proxy or redirect, so neither timings nor the key stray."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
+
+from tidegate.errors import TidegateError
+
+Json = dict[str, Any]
+SILENCE_S = 1800  # some servers send nothing while they read a long prompt
+QUOTED_CHARACTERS = 300
+
+
+class ServerError(TidegateError):
+    """The server could not be reached, refused, or broke the protocol. The message may hold its words."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str  # without /v1
+    api_key: str | None = field(default=None, repr=False)
+    model_name: str | None = None  # None: the first that the server lists
+
+    @property
+    def label(self) -> str:
+        return self.url.partition("://")[2]
+
+    @cached_property
+    def card(self) -> Json:
+        """The model's entry in /v1/models."""
+        with self.understanding("/v1/models"):
+            cards = {card["id"]: card for card in self.get("/v1/models")["data"]}
+        if not cards:
+            raise ServerError(f"{self.label} lists no model; load one")
+        name = self.model_name or next(iter(cards))
+        if name not in cards:
+            raise ServerError(f"{self.label} does not list {name!r}; give --model-name one of {list(cards)}")
+        return cards[name]
+
+    @property
+    def is_tidegate(self) -> bool:
+        return self.card.get("owned_by") == "tidegate"
+
+    def get(self, path: str) -> Json:
+        with self._response("GET", path, None) as response:
+            return self._parse(response.read())
+
+    def post(self, path: str, **body: Any) -> Json:
+        with self._response("POST", path, {"model": self.card["id"], **body}) as response:
+            return self._parse(response.read())
+
+    def stream(self, path: str, **body: Any) -> Iterator[Json]:
+        """Server-sent events, as they arrive. Closing the iterator hangs up."""
+        body |= {"model": self.card["id"], "stream": True, "stream_options": {"include_usage": True}}
+        with self._response("POST", path, body) as response:
+            for line in response:
+                name, _, data = line.partition(b":")
+                if name != b"data":
+                    continue
+                if data.strip() == b"[DONE]":
+                    return
+                yield self._parse(data)
+        raise ServerError(f"{self.label} hung up before the reply ended; see its log")
+
+    def tokenize(self, text: str, add_bos: bool) -> list[int]:
+        """With llama-server's fields and vLLM's, since OpenAI's protocol has no such route."""
+        fields = {"content": text, "add_special": add_bos, "prompt": text, "add_special_tokens": add_bos}
+        with self.understanding("/tokenize"):
+            return list(self.post("/tokenize", **fields)["tokens"])
+
+    @contextmanager
+    def understanding(self, path: str) -> Iterator[None]:
+        """Around code that picks a reply apart."""
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ServerError(f"{self.label} answered {path} in an unknown shape ({error!r}); check the URL") from None
+
+    @contextmanager
+    def _response(self, method: str, path: str, body: Json | None) -> Iterator[HTTPResponse]:
+        url = urlsplit(self.url)
+        connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        headers = {"Content-Type": b"application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}".encode()
+        try:
+            with closing(connect(url.netloc, timeout=SILENCE_S)) as link:
+                link.request(method, url.path + path, None if body is None else json.dumps(body).encode(), headers)
+                with link.getresponse() as response:
+                    if response.status == 401:
+                        raise ServerError(f"{self.label} wants its API key; give it with --api-key")
+                    if response.status != 200:
+                        said = _quote(response.read())
+                        raise ServerError(f"{self.label} answered {path} with {response.status}: {said}")
+                    yield response
+        except (OSError, HTTPException) as error:
+            raise ServerError(f"no answer from {self.url} ({error!r}); check the URL, and that it is running") from None
+
+    def _parse(self, data: bytes) -> Json:
+        try:
+            parsed = json.loads(data)
+        except ValueError:
+            raise ServerError(f"{self.label} sent {_quote(data)!r}, which is not JSON; check the URL") from None
+        if not isinstance(parsed, dict) or parsed.get("error"):
+            raise ServerError(f"{self.label} failed the request: {_quote(data)}")
+        return parsed
+
+
+def _quote(data: bytes) -> str:
+    return " ".join(data.decode(errors="replace").split())[:QUOTED_CHARACTERS]

@@ -1,0 +1,82 @@
+"""Times completions by the client's clock, the only one that every server is held to alike."""
+
+import random
+import time
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from tidegate.client.endpoint import Endpoint, ServerError
+from tidegate.client.figures import Case, Result, Timed, summarize
+from tidegate.client.prompts import PROMPTS
+
+COMPLETIONS = "/v1/completions"
+CACHED_BY_CHANCE = 8  # fresh prompts can share BOS and the first few digits
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: str = "code"
+    new_tokens: int = 256
+    warm_ups: int = 1
+    repeats: int = 3
+    temperature: float = 0.0
+    top_k: int | None = None
+
+
+def measure(endpoints: list[Endpoint], case: Case, workload: Workload) -> list[Result]:
+    """The servers take turns on the same texts, so that a machine whose speed drifts is fair to all."""
+    rounds: dict[Endpoint, list[list[Timed]]] = {endpoint: [] for endpoint in endpoints}
+    errors: dict[Endpoint, str] = {}
+    for _ in range(workload.warm_ups + workload.repeats):
+        seeds = [random.getrandbits(64) for _ in range(case.streams)]
+        for endpoint in endpoints:
+            if endpoint not in errors:
+                try:
+                    rounds[endpoint].append(_time_round(endpoint, case.depth, seeds, workload))
+                except ServerError as error:
+                    errors[endpoint] = str(error)
+    return [
+        Result(endpoint.label, case, error=errors[endpoint])
+        if endpoint in errors
+        else Result(endpoint.label, case, summarize(rounds[endpoint][workload.warm_ups :]))
+        for endpoint in endpoints
+    ]
+
+
+def _time_round(endpoint: Endpoint, depth: int, seeds: list[int], workload: Workload) -> list[Timed]:
+    prompts = [PROMPTS[workload.prompts](endpoint, depth, seed) for seed in seeds]
+    with ThreadPool(len(prompts)) as pool:  # an executor's threads would make Ctrl-C wait for the replies
+        return pool.map(lambda prompt: time_completion(endpoint, prompt, workload), prompts, chunksize=1)
+
+
+def time_completion(endpoint: Endpoint, prompt: list[int], workload: Workload) -> Timed:
+    options: dict[str, Any] = {"max_tokens": workload.new_tokens, "temperature": workload.temperature}
+    if workload.top_k is not None:
+        options["top_k"] = workload.top_k
+    arrivals: list[float] = []
+    ended, usage = None, None
+    sent = time.perf_counter()
+    with endpoint.understanding(COMPLETIONS):
+        for chunk in endpoint.stream(COMPLETIONS, prompt=prompt, ignore_eos=True, **options):
+            now = time.perf_counter()
+            usage = chunk.get("usage") or usage
+            for choice in chunk["choices"]:
+                if choice.get("text"):  # an empty one may be a heartbeat
+                    arrivals.append(now)
+                if choice.get("finish_reason"):
+                    ended = now
+        if usage is None or ended is None:
+            raise ServerError(f"{endpoint.label} streamed no usage or no finish_reason; it cannot be measured")
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        generated = usage["completion_tokens"]
+    if cached > CACHED_BY_CHANCE:
+        raise ServerError(f"{endpoint.label} had {cached} tokens of a fresh prompt cached; is it named twice?")
+    if generated != workload.new_tokens:
+        raise ServerError(
+            f"{endpoint.label} wrote {generated} tokens of {workload.new_tokens}; "
+            "it needs a longer context, or does not honour ignore_eos"
+        )
+    if generated > 1 and len(arrivals) < 2:
+        raise ServerError(f"{endpoint.label} streamed {generated} tokens in one piece or none; they cannot be timed")
+    return Timed(len(prompt), generated, sent, arrivals or [ended], ended)
