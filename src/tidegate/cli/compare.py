@@ -49,7 +49,7 @@ def cut_windows(tokenizer: Tokenizer, text: str, length: int, most: int) -> list
     """End to end, each with BOS in place of its first token if the model wants that. A short text is one window."""
     tokens, start = tokenizer.encode(text).ids, tokenizer.encode("").ids
     if (length := min(length, len(tokens))) < SMALLEST_WINDOW:
-        raise TidegateError(f"there are only {length} tokens to a window; give a longer --text or a larger -c")
+        raise TidegateError(f"a window needs at least {SMALLEST_WINDOW} tokens; give a longer --text or a larger -c")
     offsets = range(0, len(tokens) - length + 1, length)[:most]
     return [start + tokens[offset + len(start) : offset + length] for offset in offsets]
 

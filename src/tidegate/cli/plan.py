@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
     longest = longest_context(footprint, machine, wishes)
     lines = [
         *describe(plan, f"{hardware.title}: {_free_memory(machine)}"),
-        f"limits   -c can be up to {longest:,}; {streams} at once of requests with {depth:,} tokens",
+        f"limits   -c can be up to {longest:,}; requests of {depth:,} tokens run {streams} at a time",
         f"reads    {decode_bytes(footprint, depth) / 1e9:.2f} GB a token, at a depth of {depth:,}",
     ]
     if hardware.speeds:
@@ -73,15 +73,15 @@ def _bounds(plan: Plan, speeds: Speeds, depth: int, streams: int) -> list[str]:
         return f"at most {bound.tokens_per_s:,.0f} tok/s, set by {bound.resource}"
 
     footprint, share = plan.footprint, plan.resident_share
-    lines = [f"decode   {at_most(decode_bound(footprint, speeds, depth))}"]
+    warm = decode_bound(footprint, speeds, depth)
+    lines = [f"decode   {at_most(warm)}"]
     if share < 1:
-        cold = decode_bound(footprint, speeds, depth, hit_rate=share)
         lines[0] += ", if the cache never misses"
-        lines.append(f"         {at_most(cold)}, if it hits {share:.0%} of the time, as by chance")
+        if (cold := decode_bound(footprint, speeds, depth, hit_rate=share)).tokens_per_s < warm.tokens_per_s:
+            lines.append(f"         {at_most(cold)}, if it hits {share:.0%} of the time, as by chance")
     elif streams > 1:
-        lines.append(
-            f"         {at_most(decode_bound(footprint, speeds, depth, streams))}, for {streams} streams in all"
-        )
+        together = decode_bound(footprint, speeds, depth, streams)
+        lines.append(f"         {at_most(together)}, over {streams} streams that route independently")
     prefill = prefill_bound(footprint, speeds, depth, plan.chunk_tokens, share)
     return [*lines, f"prefill  {at_most(prefill)}, for a prompt of {depth:,}"]
 

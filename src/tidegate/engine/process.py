@@ -162,19 +162,22 @@ class _Link:
 class _Relief:
     def __init__(self, engine: Steppable, guard: Guard) -> None:
         self._engine, self._guard = engine, guard
-        self._due_at: float | None = None  # None while memory is ample
+        self._due_at, self._has_told = 0.0, False
 
     def give_back_if_tight(self) -> None:
+        """Says so once for each spell of it."""
+        if time.monotonic() < self._due_at:
+            return
         if self._guard.pressure is Pressure.NONE:
-            self._due_at = None
-        elif self._due_at is None or time.monotonic() > self._due_at:
-            before = self._guard.available_bytes
-            self._engine.give_back()
-            self._guard.look()
-            if self._due_at is None:
-                news = f"Memory fell to {before // MIB:,} MiB; after giving back caches, {self._guard.summary}"
-                print(news, file=sys.stderr)
-            self._due_at = time.monotonic() + GIVE_BACK_EVERY_S
+            self._has_told = False
+            return
+        before = self._guard.available_bytes
+        self._engine.give_back()
+        self._guard.look()
+        if not self._has_told:
+            news = f"Memory fell to {before // MIB:,} MiB; after giving back caches, {self._guard.summary}"
+            print(news, file=sys.stderr)
+        self._due_at, self._has_told = time.monotonic() + GIVE_BACK_EVERY_S, True
 
 
 def _run(connection: socket.socket, model: str, settings: Settings, load: Loader) -> None:

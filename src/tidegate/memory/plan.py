@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from tidegate.errors import TidegateError
-from tidegate.kernels.layout import FEW_ROWS, PAGE_TOKENS, aligned
+from tidegate.kernels.layout import FEW_ROWS, PAGE_TOKENS, KvType, aligned
 from tidegate.memory.footprint import Footprint, pages_for
 
 MIB, GIB = 2**20, 2**30
@@ -105,7 +105,8 @@ def make_plan(footprint: Footprint, machine: Machine, wishes: Wishes) -> Plan:
                 return _with_conversations(outcome, machine, wishes)
         if wishes.context or context <= SMALLEST_CONTEXT:
             assert isinstance(outcome, Shortfall)
-            fixes = "lower -c, pass --kv-cache-dtype fp8, " if wishes.context else ""
+            smaller_kv = "pass --kv-cache-dtype fp8, " if footprint.kv_type is KvType.BF16 else ""
+            fixes = f"lower -c, {smaller_kv}" if wishes.context else ""
             raise TidegateError(
                 f"with a context of {context:,} the model needs {outcome.needed / GIB:.1f} GiB of {outcome.memory} and "
                 f"{outcome.free / GIB:.1f} GiB is free; {fixes}free some, or use a smaller file of the model"
