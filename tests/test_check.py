@@ -32,7 +32,7 @@ class GoodModel(Endpoint):
             "is_palindrome": {"content": "```python\ndef is_palindrome(s):\n    return s == s[::-1]\n```"},
             "merge_sorted": {"content": "def merge_sorted(a, b):\n    return sorted(a + b)"},
             "range(5)": {"content": "17"},
-            "upper()": {"content": "'GATE'"},
+            "upper()": {"content": "'GATEGATE'"},
             "harbour": call_of(json.dumps({"path": "./harbour.txt", "lines": 3})),
             "Berth": {"content": "It is 417."},
             "below 20": {"content": "**77**", "reasoning_content": "2 + 3" * thinking},

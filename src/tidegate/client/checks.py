@@ -32,7 +32,7 @@ FUNCTIONS = {
     "is_palindrome": "tells whether a string reads the same backwards",
     "merge_sorted": "merges two sorted lists into one",
 }
-EXPRESSIONS = {"sum(range(5)) + 7": "17", "'tide gate'.split()[1].upper()": "GATE"}
+EXPRESSIONS = {"sum(range(5)) + 7": "17", "'tidegate'[4:].upper() * 2": "GATEGATE"}
 READ_FILE = {
     "name": "read_file",
     "description": "Read the first lines of a file.",
