@@ -22,14 +22,17 @@ from tidegate.engine.load import load_engine
 from tidegate.engine.messages import Request, Sampling, Token
 from tidegate.engine.settings import Settings
 from tidegate.kernels.gpu_device import Gpu
+from tidegate.kernels.layout import PAGE_TOKENS
+from tidegate.memory.footprint import projections
 
-GREEDY, SAMPLED = Sampling(temperature=0), Sampling(top_k=20)
 STEPS_PROFILED = 8
 numbers = itertools.count(1)
 bytes_read: dict[str, list[int]] = defaultdict(list)  # by `narrow`'s launches
 
 
 def label(name: str, grid: tuple[int, ...], threads: int) -> str:
+    if "nvjet" in name or "gemm" in name:
+        return "cuBLAS"
     return f"narrow {grid[0]}x{grid[1]}x{threads}" if name == "narrow" else name.removeprefix("void ")[:60]
 
 
@@ -47,11 +50,11 @@ def record_launches() -> None:
     Gpu.run_cuda = run_cuda
 
 
-def start(engine: Engine, length: int, replies: int, sampling: Sampling = GREEDY) -> int:
+def start(engine: Engine, length: int, replies: int) -> int:
     """Consecutive token ids, from a new place each time so that no cache helps."""
     number = next(numbers)
     prompt = [1000 + (3001 * number + i) % (engine.vocab - 1000) for i in range(length)]
-    engine.submit(Request(number, prompt, replies, sampling))
+    engine.submit(Request(number, prompt, replies, Sampling(temperature=0)))
     return number
 
 
@@ -62,7 +65,8 @@ def await_tokens(engine: Engine, count: int) -> float:
     return time.perf_counter() - began
 
 
-def print_kernels(work: Callable[[], object], steps: int, bandwidth: float) -> None:
+def print_kernels(work: Callable[[], object], steps: int, floors: dict[str, float]) -> None:
+    """`floors` gives seconds a call for `narrow`, whose shapes differ, and seconds a step for the others."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
         torch.cuda.synchronize()
@@ -77,42 +81,61 @@ def print_kernels(work: Callable[[], object], steps: int, bandwidth: float) -> N
         name = label(kernel["name"], kernel["args"]["grid"], kernel["args"]["block"][0])
         charged[name].append(kernel["ts"] + kernel["dur"] - max(clock, kernel["ts"]))
         clock = kernel["ts"] + kernel["dur"]
-    print(f"  {'kernel':60} {'calls':>6} {'us a step':>10} {'us a call':>10} {'floor':>6}")
+    print(f"  {'kernel':60} {'calls':>6} {'us a step':>10} {'floor':>10}")
     for name, times in sorted(charged.items(), key=lambda item: -sum(item[1]))[:20]:
-        floor = f"{sum(sizes) / len(sizes) / bandwidth * 1e6:6.1f}" if (sizes := bytes_read[name]) else ""
-        print(
-            f"  {name:60} {len(times) / steps:6.0f} {sum(times) / steps:10.1f} {sum(times) / len(times):10.1f} {floor}"
-        )
+        calls = len(times) / steps
+        floor = f"{1e6 * floors[name] * (calls if name.startswith('narrow') else 1):10.0f}" if name in floors else ""
+        print(f"  {name:60} {calls:6.0f} {sum(times) / steps:10.0f} {floor}")
 
 
-def decode(engine: Engine, depth: int, streams: int, sampling: Sampling, bandwidth: float | None) -> None:
-    requests = [start(engine, depth, 400, sampling) for _ in range(streams)]
+def decode_floors(engine: Engine, depth: int, streams: int, bandwidth: float) -> dict[str, float]:
+    footprint = engine.plan.footprint
+    positions = sum(min(depth, layer.window or depth) for layer in footprint.model.config.layers)
+    nbytes = {name: sum(sizes) / len(sizes) for name, sizes in bytes_read.items()}
+    nbytes["attend_splits"] = streams * positions * footprint.kv_layout.nbytes / PAGE_TOKENS
+    return {name: size / bandwidth for name, size in nbytes.items()}
+
+
+def prefill_floors(engine: Engine, length: int, flops: float) -> dict[str, float]:
+    model, products = engine.plan.footprint.model, defaultdict(float)
+    for layer, config in zip(model.layers, model.config.layers, strict=True):
+        networks = [layer.ffn] * bool(layer.ffn) + list(layer.experts[: model.config.top_k])
+        window = min(config.window or length, length)
+        products["wide"] += sum(3 * network.gate.rows * network.gate.columns for network in networks)
+        products["cuBLAS"] += sum(matrix.rows * matrix.columns for matrix in (*projections(layer), layer.output))
+        products["attend_blocks"] += 2 * layer.q.rows * window * (1 - window / length / 2)
+    return {name: 2 * length * count / flops for name, count in products.items()}
+
+
+def decode(engine: Engine, depth: int, streams: int, bandwidth: float | None) -> None:
+    requests = [start(engine, depth, 400) for _ in range(streams)]
     await_tokens(engine, 8 * streams)
     before = engine.stats()
     seconds = await_tokens(engine, 200 * streams) / 200
     after = engine.stats()
     fetched, on_cpu = after.expert_fetches - before.expert_fetches, after.experts_on_cpu - before.experts_on_cpu
     print(
-        f"decode at {depth}, {streams} streams, {'greedy' if sampling is GREEDY else 'sampled'}: {1e6 * seconds:.0f} us, "
+        f"decode at {depth}, {streams} streams: {1e6 * seconds:.0f} us, "
         f"{streams / seconds:.1f} tok/s; a step fetches {fetched / 200:.1f} experts, hands over {on_cpu / 200:.1f}"
     )
     if bandwidth:
-        print_kernels(lambda: await_tokens(engine, STEPS_PROFILED * streams), STEPS_PROFILED, bandwidth)
+        floors = decode_floors(engine, depth + 200, streams, bandwidth)
+        print_kernels(lambda: await_tokens(engine, STEPS_PROFILED * streams), STEPS_PROFILED, floors)
     for request in requests:
         engine.cancel(request)
     while engine.busy:
         engine.step()
 
 
-def prefill(engine: Engine, length: int, bandwidth: float | None) -> None:
+def prefill(engine: Engine, length: int, flops: float | None) -> None:
     def first_token() -> float:
         start(engine, length, 1)
         return await_tokens(engine, 1)
 
     seconds = sorted(first_token() for _ in range(3))[1]
     print(f"prefill of {length}: {1e3 * seconds:.1f} ms, {length / seconds:.0f} tok/s")
-    if bandwidth:
-        print_kernels(first_token, 1, bandwidth)
+    if flops:
+        print_kernels(first_token, 1, prefill_floors(engine, length, flops))
 
 
 def main() -> None:
@@ -123,15 +146,16 @@ def main() -> None:
     parser.add_argument("--depths", type=int, nargs="*", default=[512])
     parser.add_argument("--prompts", type=int, nargs="*", default=[8192])
     parser.add_argument("--bandwidth", type=float, default=3000, help="of the GPU's memory, in GB/s")
+    parser.add_argument("--tflops", type=float, default=798, help="of its BF16 matrix products")
     options = parser.parse_args()
     record_launches()
     context = max(options.depths + options.prompts) + 512
     settings = Settings(options.model, "cuda", context, expert_cache_percent=options.expert_cache_percent)
     engine = load_engine(settings, print, lambda done, total: None)
     for depth, streams in itertools.product(options.depths, options.streams):
-        decode(engine, depth, streams, GREEDY, options.bandwidth * 1e9)
+        decode(engine, depth, streams, options.bandwidth * 1e9)
     for length in options.prompts:
-        prefill(engine, length, options.bandwidth * 1e9)
+        prefill(engine, length, options.tflops * 1e12)
     engine.close()
 
 

@@ -14,7 +14,7 @@ from emulator import EmulatedGpu
 from tidegate.checkpoint.config import Rope
 from tidegate.kernels.compiler import compile_cuda
 from tidegate.kernels.cpu_library import CpuLibrary
-from tidegate.kernels.dispatch import SlotTable, dispatch, fetch
+from tidegate.kernels.dispatch import SlotTable, dispatch, fetch, group
 from tidegate.kernels.formats import Format
 from tidegate.kernels.gpu import GpuKernels
 from tidegate.kernels.handoff import Handoff
@@ -50,12 +50,12 @@ class CompilingGpu(EmulatedGpu):
         self.record(kernel.__name__, compiled.asm["cubin"], compiled.metadata.shared, options)
 
     def run_cuda(self, name, constants, grid, threads, *arguments, shared=0):
-        # The compiler itself refuses more than 48 KiB of static shared memory, and no kernel has both kinds.
+        # The compiler itself refuses more than 48 KiB of static shared memory, and no kernel with dynamic has over 1.
         self.record(name, compile_cuda(name.partition(":")[0], constants, self.architecture), shared, constants)
 
     def record(self, name, binary, shared, options):
         assert binary.startswith(b"\x7fELF")
-        assert shared <= 1024 * SHARED_KIB[self.architecture], f"{name} {options} needs {shared} bytes"
+        assert shared + 1024 <= 1024 * SHARED_KIB[self.architecture], f"{name} {options} needs {shared} bytes"
         self.compiled.add(name)
 
 
@@ -69,9 +69,9 @@ def launch_attention(ops, kv_type, heads, window):
     ops.attend(ops.rotate_and_store(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
 
 
-def launch_experts(ops, format, tiles):
+def launch_experts(ops, format):
     layout, any_tensor = FfnLayout(HIDDEN, WIDTH, format, format, format), torch.empty(1)
-    for tokens in tiles or (NARROW_TILE, wide_tile(layout, 1000)):
+    for tokens in (NARROW_TILE, wide_tile(ops.gpu, format)):
         space = ops.routed_space(layout, TOP_K)
         ops.routed_ffn(ops.activations(1, HIDDEN), layout, Tiles(any_tensor, any_tensor, tokens), *space)
 
@@ -83,7 +83,7 @@ def launch_everything(gpu):
         launch_attention(ops, kv_type, 48, None)
         launch_attention(ops, kv_type, 72, 512)
     for format in Format:
-        launch_experts(ops, format, (NARROW_TILE, 32, 96) if format is Format.Q4_K else None)
+        launch_experts(ops, format)
     trunk = FfnLayout(HIDDEN, WIDTH, *[Format.Q8_PLANES] * 3)
     for rows in (1, 16, 32, 40):
         x = ops.activations(rows, HIDDEN)
@@ -93,6 +93,7 @@ def launch_everything(gpu):
         ops.add_norm(x.float(), Update(1.0, dense, x[:, None].expand(-1, TOP_K, -1), shares), any_tensor, 1e-6, x)
     dispatch(ops, ids[:1], 0, any_tensor, any_tensor, None)
     _, misses = dispatch(ops, ids[:1], 0, any_tensor, any_tensor, SlotTable(any_tensor, any_tensor))
+    group(ops, ids, trunk, torch.empty(EXPERTS, 4))
     fetch(gpu, misses, trunk.nbytes)
     handoff = Handoff(gpu, CpuLibrary(1), [trunk], TOP_K)
     handoff.post(misses.handed, trunk, x)

@@ -33,7 +33,8 @@ def test_a_batch_of_chunked_prompts_matches_transformers(laguna):
 
 @pytest.mark.parametrize(
     ("write", "write_gguf", "overrides"),
-    [(write_laguna, None, M1), (write_granite, None, {}), (write_laguna, write_laguna_gguf, {}), (write_granite, write_granite_gguf, {})],
+    [(write_laguna, None, M1), (write_granite, None, {}),
+     (write_laguna, write_laguna_gguf, {}), (write_granite, write_granite_gguf, {})],
     ids=["M.1", "Granite", "Laguna GGUF", "Granite GGUF"],
 )  # fmt: skip
 def test_each_family_and_file_matches_transformers(tmp_path, write, write_gguf, overrides):

@@ -53,11 +53,11 @@ def test_ffn_with_values_past_fp16(gpu, formats, rows):
     assert_close(kernels_on(gpu).ffn(x, network), expected)
 
 
-@pytest.mark.parametrize("tile", [NARROW_TILE, 32, 96])
+@pytest.mark.parametrize("tile", [NARROW_TILE, 64, 128])
 def test_routed_ffn_gives_each_pair_its_own_expert(gpu, tile):
     ops, layout = kernels_on(gpu), FfnLayout(512, 256, Format.Q4_K, Format.Q4_K, Format.Q4_K)
     experts = [Ffn(random_ffn(layout, seed).to(gpu.torch_device), layout) for seed in range(4)]
-    count = tile + 1  # expert 0 takes one token more than a tile, and expert 2 none
+    count = tile + 1  # expert 0 takes one token more than a tile, 1 and 3 parts of one, and 2 none
     ids = np.array([[0, 1] if token % 3 else [3, 0] for token in range(count)]).ravel()
     x, order = inputs(gpu, count, 512), np.argsort(ids, kind="stable")
     group = Group(0, np.arange(4), np.array([expert.data.data_ptr() for expert in experts]))

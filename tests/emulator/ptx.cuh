@@ -20,7 +20,12 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __expf expf
+#define __ldcg(address) *(address)
 using std::max, std::min;
+
+struct uint4 {
+  unsigned x, y, z, w;
+};
 
 struct Index {
   unsigned x, y;
@@ -117,6 +122,7 @@ extern "C" void launch(void* kernel, unsigned columns, unsigned rows, unsigned c
 
 inline void __syncthreads() { emulator::arrive(emulator::block_barrier); }
 inline void __syncwarp() {}
+inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
 inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __float_as_uint(float value) { return tg::load<unsigned>(reinterpret_cast<tg::u8*>(&value)); }
@@ -184,6 +190,16 @@ inline void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1
       sums[i] += half_of(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) *
                  half_of(lanes[4 * (2 * t + i % 2) + k % 8 / 2].b[k / 8], k % 2);
 }
+
+inline Four<u32> load_matrices(const Four<u32>* row) {
+  const Four<u32>* const* rows = emulator::exchange(row);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const Four<u32> v = {{rows[g]->at[t], rows[8 + g]->at[t], rows[16 + g]->at[t], rows[24 + g]->at[t]}};
+  return v;
+}
+
+constexpr bool HAS_WARPGROUPS = false;
+void warpgroup_mma(...);
 
 inline Four<u32>* dynamic_shared_memory() {
   static Four<u32> memory[99 * 1024 / 16];

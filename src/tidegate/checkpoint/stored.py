@@ -1,6 +1,7 @@
 """Where each weight lies on disk. Nothing here holds a weight's bytes."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +40,13 @@ class StoredMatrix:
     def read_into(self, target: Bytes) -> None:
         """Fills the start of `target`. Threads may call this at once."""
         for extent in self.extents:
-            with extent.path.open("rb") as file:
-                file.seek(extent.offset)
-                if file.readinto(target[: extent.nbytes].data) != extent.nbytes:
+            # Three system calls, where a Python file makes seven: a model has up to 145,000 extents.
+            descriptor = os.open(extent.path, os.O_RDONLY)
+            try:
+                if os.preadv(descriptor, [target[: extent.nbytes].data], extent.offset) != extent.nbytes:
                     raise TidegateError(f"{extent.path} shrank while it was being read; download it again")
+            finally:
+                os.close(descriptor)
             target = target[extent.nbytes :]
 
 

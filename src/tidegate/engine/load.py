@@ -104,7 +104,7 @@ def build_engine(settings: Settings, backend: Backend, announce: Announce, progr
 def warm_up(engine: Engine) -> None:
     """Compiles the kernels and captures the graphs of every size of step, so that no request waits for them."""
     config = engine.plan.footprint.model.config
-    lengths = [2**power for power in range(FEW_ROWS.bit_length() + 1)] + [33 * config.experts // config.top_k]
+    lengths = [2**power for power in range(FEW_ROWS.bit_length() + 1)]
     for length in lengths:
         prompt = [length % config.vocab] * min(length, engine.context - 1)
         engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1), is_cacheable=False))

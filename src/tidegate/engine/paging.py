@@ -52,7 +52,7 @@ class Paging:
     def extend(self, sequence: Sequence, end: int) -> bool:
         """Gives the sequence what it needs to compute up to `end`, or returns False.
 
-        A chunk's window pages that are neither marked nor needed by the next step get no memory here: they are transient.
+        A chunk's window pages that are neither marked nor needed by the next step are left out: they are transient.
         """
         self._publish(sequence)
         held = sequence.window_pages

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tidegate.engine.messages import MAX_LOGPROBS, Sampling
@@ -110,7 +111,7 @@ class Sampler:
         if variant.masks:
             bits = self._allowed[:rows, :, None] >> torch.arange(32, dtype=torch.int32, device=raw.device) & 1
             logits = logits.masked_fill(bits.flatten(1)[:, : self._vocab] == 0, -torch.inf)
-        tokens = logits.argmax(1) if variant.candidates == 1 else draw(logits, variant.candidates, options)
+        tokens = likeliest(logits) if variant.candidates == 1 else draw(logits, variant.candidates, options)
         self._tokens[:rows] = self._latest[slots] = tokens
         if variant.reports:
             logprobs = raw.log_softmax(1)
@@ -124,9 +125,33 @@ class Sampler:
         return logits + self._bias[slots] - options[PRESENCE] * (counts > 0) - options[FREQUENCY] * counts
 
 
+def in_pieces(logits: Tensor, size: int) -> Tensor:
+    """[B, pieces, size]. Searching a whole row is slow, since PyTorch gives it to one block of a GPU or one loop."""
+    missing = -logits.shape[1] % size
+    return (F.pad(logits, (0, missing), value=-torch.inf) if missing else logits).unflatten(1, (-1, size))
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    best, places = in_pieces(logits, 512).max(2)
+    piece = best.argmax(1, keepdim=True)
+    return places.gather(1, piece).add(piece, alpha=512)[:, 0]
+
+
+def ranked(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` largest and their ids. They all lie in the `count` pieces with the largest maxima."""
+    size = 32
+    if count * size >= logits.shape[1]:
+        best, ids = logits.sort(descending=True)
+        return best[:, :count], ids[:, :count]
+    pieces = in_pieces(logits, size)
+    chosen = pieces.amax(2).topk(count, sorted=False).indices
+    best, places = pieces.gather(1, chosen[..., None].expand(-1, -1, size)).flatten(1).topk(count)
+    return best, chosen.gather(1, places // size) * size + places % size
+
+
 def draw(logits: Tensor, candidates: int, options: Tensor) -> Tensor:
     """Temperature, then top-k, top-p and min-p, then the inverse of the cumulative distribution."""
-    best, ids = logits.topk(candidates) if candidates < logits.shape[1] else logits.sort(descending=True)
+    best, ids = ranked(logits, candidates)
     ranks = torch.arange(candidates, device=logits.device)
     weights = ((best - best[:, :1]) / options[TEMPERATURE]).exp() * (ranks < options[TOP_K])  # the first is 1
     cumulative = weights.cumsum(1)

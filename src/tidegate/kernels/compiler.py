@@ -52,7 +52,8 @@ def sources_digest() -> str:
 
 
 def run_nvrtc(source: str, architecture: int) -> bytes:
-    options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", f"-I{NATIVE}", f"-I{NATIVE / 'cuda'}"]
+    target = "90a" if architecture == 90 else architecture  # with Hopper's own instructions
+    options = [f"--gpu-architecture=sm_{target}", "--std=c++17", f"-I{NATIVE}", f"-I{NATIVE / 'cuda'}"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 1, [tables_header().encode()], [b"tables.h"])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

@@ -1,4 +1,4 @@
-"""The expert cache's tables on the GPU, and launches of the kernels that keep them: `dispatch.cu` and `fetch.cu`."""
+"""The expert cache's tables on the GPU, and launches of the kernels that keep them: `dispatch.cu` and others."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from tidegate.kernels.gpu import GpuKernels
-from tidegate.kernels.gpu_device import Gpu
-from tidegate.kernels.products import NARROW_TILE, Tiles
+from tidegate.kernels.gpu_device import Argument, Gpu
+from tidegate.kernels.layout import FfnLayout
+from tidegate.kernels.products import NARROW_TILE, Tiles, wide_tile
 
-# Each is a struct of `dispatch.cu`, held on the GPU as int64.
+# Each is a struct in `native/cuda`, held on the GPU as int64.
 PLACE = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot")])  # where one expert is
 SLOT = np.dtype([(name, np.int64) for name in ("address", "owner")])
 STATE = np.dtype([(name, np.int64) for name in ("clock", "cpu_percent", "hits", "fetches", "on_cpu")])
@@ -42,7 +43,8 @@ def dispatch(
     """Groups pairs by expert. Without a table, every expert must be on the card."""
     count, take = ids.numel(), ops.workspace.take
     present = Tiles(take(torch.int64, count, 2), take(torch.int32, count), NARROW_TILE)
-    misses, cached = None, [None] * 6
+    misses = None
+    cached: list[Argument] = [None] * 6
     if table:
         fetched = Tiles(take(torch.int64, count, 2), present.pairs, NARROW_TILE)
         misses = Misses(fetched, take(torch.int64, 1 + 2 * count), take(torch.int64, count))
@@ -53,6 +55,18 @@ def dispatch(
     arguments = ids, count, first_place, places, present.pairs, present.table, state, *cached
     ops.gpu.run_cuda("dispatch", constants, (1, 1), threads, *arguments)
     return present, misses
+
+
+def group(ops: GpuKernels, ids: Tensor, layout: FfnLayout, places: Tensor) -> tuple[Tiles, Tensor]:
+    """For a prompt, given one layer's places: the present experts' tiles, and where each expert's pairs start."""
+    count, take = ids.numel(), ops.workspace.take
+    tokens = wide_tile(ops.gpu, layout.gate, layout.up, layout.down)
+    tiles = Tiles(take(torch.int64, count // tokens + len(places), 2), take(torch.int32, count), tokens)
+    starts = take(torch.int64, len(places) + 1)
+    ops.gpu.run_cuda(
+        "group", {}, (len(places), 1), THREADS, ids, count, places, tokens, tiles.pairs, starts, tiles.table
+    )
+    return tiles, starts
 
 
 def fetch(gpu: Gpu, misses: Misses, expert_bytes: int) -> None:

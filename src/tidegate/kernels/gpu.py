@@ -23,7 +23,16 @@ from tidegate.kernels.operands import (
     Rows,
     Update,
 )
-from tidegate.kernels.products import Shape, Tiles, expand, ffn_shapes, multiply, multiply_routed
+from tidegate.kernels.products import (
+    NARROW_TILE,
+    Shape,
+    Tiles,
+    expand,
+    ffn_shapes,
+    multiply,
+    multiply_routed,
+    to_tensor_order,
+)
 from tidegate.kernels.triton import attention, norm, rotate
 from tidegate.kernels.triton import router as router_kernels
 from tidegate.kernels.twins import Kernels
@@ -58,7 +67,8 @@ class GpuKernels(Kernels):
         count, hidden = residual.shape
         block = next_power_of_2(hidden)
         self.gpu.run_triton(
-            norm.add_norm, (count,), residual, update.dense, update.parts, update.shares, weight, out, update.scale, eps,
+            norm.add_norm, (count,), residual, update.dense, update.parts, update.shares, weight, out,
+            update.scale, eps,
             H=hidden, K=0 if update.parts is None else update.parts.shape[1], BLOCK=block,
             num_warps=min(max(block // 256, 1), 16),
         )  # fmt: skip
@@ -85,6 +95,8 @@ class GpuKernels(Kernels):
         multiply(self.gpu, Shape(head.rows, head.columns, head.format), head.data, x, out)
 
     def ffn(self, x: Tensor, network: Ffn) -> Tensor:
+        if len(x) > FEW_ROWS:
+            x = to_tensor_order(x, self.activations(*x.shape))
         for shape in ffn_shapes(network.layout):
             out = self.workspace.take(BF16, len(x), shape.rows)
             multiply(self.gpu, shape, network.data, x, out)
@@ -98,7 +110,10 @@ class GpuKernels(Kernels):
     def routed_ffn(self, x: Tensor, layout: FfnLayout, tiles: Tiles, inner: Tensor, parts: Tensor) -> None:
         """Writes the rows of the pairs that `tiles` covers, and no others."""
         gate_and_up, down = ffn_shapes(layout)
-        multiply_routed(self.gpu, gate_and_up, tiles, x, inner)
+        with self.workspace.scope():
+            if tiles.tokens != NARROW_TILE:
+                x = to_tensor_order(x, self.activations(*x.shape))
+            multiply_routed(self.gpu, gate_and_up, tiles, x, inner)
         multiply_routed(self.gpu, down, tiles, inner, parts)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -167,7 +182,7 @@ class GpuKernels(Kernels):
             )  # fmt: skip
             self.gpu.run_triton(
                 attention.merge_splits, (heads, rows.singles), partial, log_totals, gate, out, splits,
-                **shape, **gating, BLOCK=16 if kv.window and splits <= 16 else MAX_ATTENTION_SPLITS,
+                **shape, **gating, BLOCK=16 if kv.window and splits <= 16 else MAX_ATTENTION_SPLITS, num_warps=1,
             )  # fmt: skip
         return out
 

@@ -33,11 +33,12 @@ class Gpu(Device):
         self.multiprocessors = properties.multi_processor_count
         if self.architecture < 80 or torch.version.hip:
             raise TidegateError(f"{self.name} is not an NVIDIA GPU of the RTX 30 series or later; use --device cpu")
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        self._enter(torch.cuda.Stream())  # the default stream cannot be captured
         self._lanes: dict[str, torch.cuda.Stream] = defaultdict(torch.cuda.Stream)
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._functions: dict[tuple[object, ...], driver.CUfunction] = {}
         self._pinned: list[Tensor] = []
+        self._launch = launch_config(self.starts_early)
 
     @property
     def starts_early(self) -> bool:
@@ -86,23 +87,31 @@ class Gpu(Device):
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Between addresses on the GPU or in pinned memory."""
-        checked(driver.cuMemcpyAsync(target, source, nbytes, torch.cuda.current_stream().cuda_stream))
+        checked(driver.cuMemcpyAsync(target, source, nbytes, self._stream.cuda_stream))
 
     @contextmanager
     def lane(self, name: str, after: Mark | None) -> Iterator[None]:
-        with torch.cuda.stream(self._lanes[name]):
-            self.wait(after)
+        outer = self._stream
+        self._enter(self._lanes[name])
+        self.wait(after)
+        try:
             yield
+        finally:
+            self._enter(outer)
+
+    def _enter(self, stream: torch.cuda.Stream) -> None:
+        torch.cuda.set_stream(stream)
+        self._stream = stream  # asking PyTorch for it takes longer than a launch
 
     def mark(self) -> Mark:
         mark = Mark()
-        mark.record()
+        mark.record(self._stream)
         return mark
 
     def wait(self, mark: Mark | None) -> None:
         """Holds back the current lane, not the caller."""
         if mark is not None:
-            mark.wait()
+            mark.wait(self._stream)
 
     def has_passed(self, mark: Mark) -> bool:
         return bool(mark.query())
@@ -135,16 +144,9 @@ class Gpu(Device):
         shared: int = 0,
     ) -> None:
         """Launches `file:function` of `native/cuda`, whose parameters are all 64 bits wide."""
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared
-        config.hStream = torch.cuda.current_stream().cuda_stream
-        if self.starts_early:
-            early = driver.CUlaunchAttribute()
-            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+        config = self._launch
+        config.gridDimX, config.gridDimY, config.blockDimX = *grid, threads
+        config.sharedMemBytes, config.hStream = shared, self._stream.cuda_stream
         parameters = tuple(map(as_integer, arguments)), (ctypes.c_uint64,) * len(arguments)
         checked(driver.cuLaunchKernelEx(config, self._function(name, constants, shared), parameters, 0))
 
@@ -157,6 +159,17 @@ class Gpu(Device):
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, shared))
         return self._functions[key]
+
+
+def launch_config(starts_early: bool) -> driver.CUlaunchConfig:
+    config = driver.CUlaunchConfig()
+    config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    if starts_early:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 def as_integer(argument: Argument) -> int:

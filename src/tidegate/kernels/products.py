@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tidegate.kernels.compiler import Constants
 from tidegate.kernels.formats import Format
-from tidegate.kernels.gpu_device import Gpu
+from tidegate.kernels.gpu_device import Argument, Gpu
 from tidegate.kernels.layout import FEW_ROWS, GPU_COLUMN_STEP, FfnLayout
 from tidegate.kernels.operands import Matrix
 
 NARROW_TILE = 8
-EAGER = False
 WIDE_WARPS, WIDE_STAGES = 8, 3
+
+Inputs = tuple[Argument, ...]  # weights, tokens, tiles, pairs, x
 
 
 @dataclass(frozen=True)
@@ -53,27 +55,35 @@ class Tiles:
     tokens: int  # the most in a tile: NARROW_TILE, or a `wide_tile`
 
 
-def wide_tile(layout: FfnLayout, tokens_per_expert: float) -> int:
-    """Larger tiles unpack each weight less often, as far as the registers that the weights leave allow."""
-    if tokens_per_expert <= 32:
-        return 32
-    return 96 if {layout.gate, layout.up, layout.down} <= {Format.Q4_K, Format.Q8_PLANES} else 64
+def wide_tile(gpu: Gpu, *formats: Format) -> int:
+    """A larger tile unpacks each weight less often, but needs the registers that only Q4_K on Hopper leaves."""
+    return 128 if gpu.architecture == 90 and set(formats) == {Format.Q4_K} else 64
+
+
+def to_tensor_order(x: Tensor, out: Tensor) -> Tensor:
+    """As a wide gated product wants x."""
+    pairs = x.view(torch.int32).view(-1, 2, 2, 2, 8)  # step, lane / 2, run, lane % 2, pair of the run
+    out.view(torch.int32).view(-1, 2, 8, 2, 2).copy_(pairs.permute(0, 2, 4, 1, 3))
+    return out
 
 
 def multiply(gpu: Gpu, shape: Shape, weights: Tensor, x: Tensor, out: Tensor) -> None:
-    """Every row of x with the same weights."""
-    count = len(x)
-    tokens = next((tile for tile in (NARROW_TILE, 16, FEW_ROWS) if count <= tile), 64)
-    constants = {"ROUTED": False, "PAIRS_PER_INPUT": 1, "TOKENS": tokens}
-    launch = _narrow if count <= FEW_ROWS else _wide
-    launch(gpu, shape, constants, -(-count // tokens), weights, count, None, None, x, out)
+    """Every row of x with the same weights. More than FEW_ROWS make it a wide product."""
+    count = x.shape[0]
+    if count <= FEW_ROWS:
+        launch, tokens = _narrow, next(tile for tile in (NARROW_TILE, 16, FEW_ROWS) if count <= tile)
+    else:
+        launch, tokens = _wide, wide_tile(gpu, shape.top, shape.bottom or shape.top)
+    constants = {**shape.constants, "ROUTED": False, "PAIRS_PER_INPUT": 1, "TOKENS": tokens}
+    launch(gpu, shape, constants, -(-count // tokens), (weights, count, None, None, x), out)
 
 
 def multiply_routed(gpu: Gpu, shape: Shape, tiles: Tiles, x: Tensor, out: Tensor) -> None:
     """`out` has a row for each pair, and x one for each pair or for each token."""
-    constants = {"ROUTED": True, "PAIRS_PER_INPUT": len(out) // len(x), "TOKENS": tiles.tokens}
+    per_input = out.shape[0] // x.shape[0]
+    constants = {**shape.constants, "ROUTED": True, "PAIRS_PER_INPUT": per_input, "TOKENS": tiles.tokens}
     launch = _narrow if tiles.tokens == NARROW_TILE else _wide
-    launch(gpu, shape, constants, len(tiles.table), None, 0, tiles.table, tiles.pairs, x, out)
+    launch(gpu, shape, constants, tiles.table.shape[0], (None, 0, tiles.table, tiles.pairs, x), out)
 
 
 def expand(gpu: Gpu, matrix: Matrix, row_ids: Tensor | None, out: Tensor) -> None:
@@ -87,32 +97,24 @@ def expand(gpu: Gpu, matrix: Matrix, row_ids: Tensor | None, out: Tensor) -> Non
 
 
 def narrow_split(shape: Shape) -> tuple[int, int]:
-    """How many warps share a row's steps, and how many steps each loads at once."""
+    """How many warps share a row's steps, and how many steps each loads at once. Measured best: two rounds of two."""
     steps = shape.columns // GPU_COLUMN_STEP
-    in_flight = next(n for n in (4, 2, 1) if steps % n == 0 and (n < 4 or shape.top is Format.Q4_K))
-    return next(n for n in range(12, 0, -1) if steps // in_flight % n == 0), in_flight
+    in_flight = 1 if steps % 2 else 2
+    loads = steps // in_flight
+    return max(warps for warps in range(1, min(max(loads // 2, 4), 12) + 1) if loads % warps == 0), in_flight
 
 
-def _narrow(gpu: Gpu, shape: Shape, constants: Constants, tiles: int, *arguments: Tensor | int | None) -> None:
-    out = arguments[-1]
-    assert isinstance(out, Tensor)
+def _narrow(gpu: Gpu, shape: Shape, constants: Constants, tiles: int, inputs: Inputs, out: Tensor) -> None:
     warps, in_flight = narrow_split(shape)
-    constants = {
-        **shape.constants,
-        **constants,
-        "WARPS": warps,
-        "IN_FLIGHT": in_flight,
-        "EAGER": EAGER,
-        "Output": out.dtype,
-    }
+    constants = {**constants, "WARPS": warps, "IN_FLIGHT": in_flight, "Output": out.dtype}
     grid = -(-shape.rows // (8 if shape.bottom else 16)), tiles
-    gpu.run_cuda("narrow", constants, grid, 32 * warps, *arguments, out.stride(0))
+    gpu.run_cuda("narrow", constants, grid, 32 * warps, *inputs, out, out.stride(0))
 
 
-def _wide(gpu: Gpu, shape: Shape, constants: Constants, tiles: int, *arguments: Tensor | int | None) -> None:
+def _wide(gpu: Gpu, shape: Shape, constants: Constants, tiles: int, inputs: Inputs, out: Tensor) -> None:
     tokens = constants["TOKENS"]
     assert isinstance(tokens, int)
-    constants = {**shape.constants, **constants, "WARPS": WIDE_WARPS, "STAGES": WIDE_STAGES}
+    constants = {**constants, "WARPS": WIDE_WARPS, "STAGES": WIDE_STAGES}
     grid = -(-shape.rows // (WIDE_WARPS * (16 if shape.bottom else 32))), tiles
     shared = WIDE_STAGES * tokens * GPU_COLUMN_STEP * 2
-    gpu.run_cuda("wide", constants, grid, 32 * WIDE_WARPS, *arguments, shape.rows, shared=shared)
+    gpu.run_cuda("wide", constants, grid, 32 * WIDE_WARPS, *inputs, out, shared=shared)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,15 +16,15 @@ class Workspace:
         self.move_to(torch.empty(0, dtype=torch.uint8))
 
     def move_to(self, buffer: Tensor) -> None:
-        self._buffer = buffer
-        self._used = 0
+        self._nbytes, self._used = len(buffer), 0
+        self._typed = cache(buffer.view)  # a prompt takes some twenty tensors a layer, so each view counts
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Uninitialised, and valid until the innermost scope ends."""
         start, nbytes = self._used, math.prod(shape) * dtype.itemsize
         self._used += aligned(nbytes)
-        assert self._used <= len(self._buffer), "the plan left too little workspace"
-        return self._buffer[start : start + nbytes].view(dtype).view(shape)
+        assert self._used <= self._nbytes, "the plan left too little workspace"
+        return self._typed(dtype)[start // dtype.itemsize : (start + nbytes) // dtype.itemsize].view(shape)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -33,6 +33,7 @@ class ExpertCache:
         places["device"], places["slot"] = store.fixed.ravel(), NOTHING
         places["host"], places["mapped"] = store.host.ravel(), store.mapped.ravel()
         self.places = gpu.tensor(places.view(np.int64))
+        self.places_by_layer = self.places.view(*self._shape, -1).unbind()
         state = np.zeros(1, STATE)
         state["clock"] = PRIMED
         self.state = gpu.tensor(state.view(np.int64))

@@ -1,10 +1,10 @@
-"""Experts for a prompt. Those not on the card pass through a ring, a group at a time, while earlier groups compute.
+"""A prompt's experts that are not on the card. They pass through a ring in groups, while earlier groups compute.
 
 The cache is read but left as it is: a long prompt uses every expert, and says little about which will be used next.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from tidegate.kernels.device import Download
 from tidegate.kernels.gpu import GpuKernels
 from tidegate.kernels.gpu_device import Mark
-from tidegate.kernels.products import Tiles, wide_tile
+from tidegate.kernels.products import Tiles
 from tidegate.memory.cpu_share import CpuShare
 from tidegate.memory.expert_store import ExpertStore
 
@@ -69,52 +69,53 @@ class ExpertStream:
     """Serves one step."""
 
     def __init__(
-        self, ops: GpuKernels, store: ExpertStore, addresses: Integers, ring: Ring, share: CpuShare | None, pairs: int
+        self,
+        ops: GpuKernels,
+        store: ExpertStore,
+        absent: NDArray[np.bool_],
+        ring: Ring,
+        share: CpuShare | None,
+        pairs: int,
     ) -> None:
-        self._ops, self._store, self._addresses, self._ring, self._share = ops, store, addresses, ring, share
-        self._bounds = torch.arange(addresses.shape[1] + 1, dtype=torch.int32, device=ops.gpu.torch_device)
+        self._ops, self._store, self._absent, self._ring, self._share = ops, store, absent, ring, share
         self._groups: dict[int, list[Group]] = {}
-        if pairs >= BLIND_TOKENS_PER_EXPERT * addresses.shape[1]:
-            self._groups = {layer: ring.queue(layer, np.flatnonzero(addresses[layer] == 0)) for layer in store.layouts}
+        if pairs >= BLIND_TOKENS_PER_EXPERT * absent.shape[1]:
+            self._groups = {layer: ring.queue(layer, np.flatnonzero(absent[layer])) for layer in store.layouts}
             ring.send()
 
-    def __call__(self, layer: int, x: Tensor, ids: Tensor) -> Tensor:
-        ops, gpu, layout = self._ops, self._ops.gpu, self._store.layouts[layer]
-        sorted_ids, order = ids.flatten().sort(stable=True)
-        pairs = order.int()
-        starts = gpu.download(torch.searchsorted(sorted_ids, self._bounds))()  # of each expert's pairs
-        counts, addresses = np.diff(starts), self._addresses[layer]
-        on_cpu = np.empty(0, np.int64)
-        if layer not in self._groups:
-            missing = np.flatnonzero((counts > 0) & (addresses == 0))
-            missing = missing[np.argsort(counts[missing], kind="stable")]
-            on_cpu, by_link = np.split(missing, [self._share.for_prompt(counts[missing]) if self._share else 0])
-            self._groups[layer] = self._ring.queue(layer, by_link[::-1])
-        for_cpu = (gpu.download(x.view(torch.int16)), gpu.download(order)) if len(on_cpu) else None
-
-        present = np.flatnonzero(addresses)
-        groups = [Group(layer, present, addresses[present]), *self._groups[layer]]
-        tokens = wide_tile(layout, ids.numel() / len(counts))
-        tables = [cut_tiles(group, starts, tokens) for group in groups]
-        uploaded = gpu.tensor(np.concatenate(tables)).split([len(table) for table in tables])
-        self._ring.send()
-        inner, parts = ops.routed_space(layout, ids.numel())
-        for group, table in zip(groups, uploaded, strict=True):
-            gpu.wait(group.arrived)
-            if len(table):
-                ops.routed_ffn(x, layout, Tiles(table, pairs, tokens), inner, parts)
-            if group is not groups[0]:
+    def compute(self, layer: int, x: Tensor, present: Tiles, pending: Download, inner: Tensor, parts: Tensor) -> None:
+        """Writes the parts of the pairs that `present` leaves out. `pending` is where each expert's pairs start."""
+        gpu, starts = self._ops.gpu, pending()
+        on_cpu = self._plan(layer, np.diff(starts))
+        for_cpu = (gpu.download(x.view(torch.int16)), gpu.download(present.pairs)) if len(on_cpu) else None
+        if groups := self._groups[layer]:
+            tables = [cut_tiles(group, starts, present.tokens) for group in groups]
+            uploaded = gpu.tensor(np.concatenate(tables)).split([len(table) for table in tables])
+            self._ring.send()
+            for group, table in zip(groups, uploaded, strict=True):
+                gpu.wait(group.arrived)
+                if len(table):
+                    self._ops.routed_ffn(x, self._store.layouts[layer], replace(present, table=table), inner, parts)
                 self._ring.release_oldest()
         if for_cpu:
-            self._compute_on_cpu(layer, on_cpu, starts, ids.shape[1], *for_cpu, parts)
-        return parts.view(*ids.shape, -1)
+            self._compute_on_cpu(layer, on_cpu, starts, len(parts) // len(x), *for_cpu, parts)
+
+    def _plan(self, layer: int, counts: Integers) -> Integers:
+        """Queues what the link is to bring, and returns the experts left to the CPU: those with the fewest tokens."""
+        if layer in self._groups:
+            return counts[:0]
+        missing = np.flatnonzero((counts > 0) & self._absent[layer])
+        missing = missing[np.argsort(counts[missing], kind="stable")]
+        on_cpu, by_link = np.split(missing, [self._share.for_prompt(counts[missing]) if self._share else 0])
+        self._groups[layer] = self._ring.queue(layer, by_link[::-1])
+        return on_cpu
 
     def _compute_on_cpu(
         self, layer: int, experts: Integers, starts: Integers, top_k: int, x: Download, order: Download, parts: Tensor
     ) -> None:
         assert self._share
         layout, gpu = self._store.layouts[layer], self._ops.gpu
-        pairs = np.concatenate([order()[starts[expert] : starts[expert + 1]] for expert in experts])
+        pairs = np.concatenate([order()[starts[expert] : starts[expert + 1]] for expert in experts], dtype=np.int64)
         addresses = np.repeat(self._store.host[layer, experts], np.diff(starts)[experts])
         rows, tokens = np.unique(pairs // top_k, return_inverse=True)
         inputs, out = torch.from_numpy(x()[rows]).view(torch.bfloat16).float(), torch.empty(len(pairs), layout.hidden)

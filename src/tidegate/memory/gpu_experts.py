@@ -1,9 +1,11 @@
 """The routed experts on a GPU. A miss takes the link or the CPU, while the GPU computes the hits."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from tidegate.kernels.dispatch import dispatch, fetch
+from tidegate.kernels.dispatch import dispatch, fetch, group
 from tidegate.kernels.gpu import GpuKernels
 from tidegate.kernels.handoff import Handoff
 from tidegate.memory.cpu_share import CpuShare
@@ -57,11 +59,22 @@ class GpuExperts:
         return parts.view(*ids.shape, -1)
 
     def for_prompt(self, rows: int) -> Compute:
-        memory = self._ops.workspace.take(torch.uint8, RING_GROUPS, self._plan.ring_group_bytes)
-        ring = Ring(self._ops, self._store, memory)
-        return ExpertStream(
-            self._ops, self._store, self._cache.addresses(), ring, self._share, rows * self._config.top_k
-        )
+        stream = None
+        if self._plan.streams_experts:
+            memory = self._ops.workspace.take(torch.uint8, RING_GROUPS, self._plan.ring_group_bytes)
+            ring, absent = Ring(self._ops, self._store, memory), self._cache.addresses() == 0
+            stream = ExpertStream(self._ops, self._store, absent, ring, self._share, rows * self._config.top_k)
+        return partial(self._for_many_rows, stream)
+
+    def _for_many_rows(self, stream: ExpertStream | None, layer: int, x: Tensor, ids: Tensor) -> Tensor:
+        ops, layout = self._ops, self._store.layouts[layer]
+        inner, parts = ops.routed_space(layout, ids.numel())
+        present, starts = group(ops, ids, layout, self._cache.places_by_layer[layer])
+        pending = ops.gpu.download(starts) if stream else None
+        ops.routed_ffn(x, layout, present, inner, parts)
+        if stream and pending:
+            stream.compute(layer, x, present, pending, inner, parts)
+        return parts.view(*ids.shape, -1)
 
     def check(self) -> None:
         if self._handoff:

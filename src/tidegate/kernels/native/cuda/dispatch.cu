@@ -10,12 +10,6 @@ using namespace tg;
 constexpr int SLOT_BITS = 22;
 constexpr u64 NO_SLOT = ~0ull;
 
-struct Place {
-  u64 device;  // 0 when absent
-  u64 mapped, host;
-  i64 slot;  // negative when absent or fixed
-};
-
 struct Slot {
   u64 address;
   i64 owner;  // an index into `places`; negative when empty

@@ -11,15 +11,23 @@ static_assert(ROUNDS * IN_FLIGHT * WARPS * STEP == COLUMNS);
 TG_INLINE void store(float* out, float value) { *out = value; }
 TG_INLINE void store(u16* out, float value) { *out = u16(bf16_pair(value, 0)); }
 
+// A routed down projection follows the gated product, which has already waited for the same tiles.
+constexpr bool AWAITS_TILES = ROUTED && GATED;
+
+TG_INLINE void begin() {
+  await_inputs();
+  let_next_kernel_start();
+}
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     narrow(u64 weights, i64 tokens, const Tile* tiles, const int* pairs, const u16* x, Output* out, i64 out_stride) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  if (ROUTED) {
-    await_inputs();
-    let_next_kernel_start();
-  }
+  if (AWAITS_TILES) begin();
   const Work work(weights, tokens, tiles, pairs);
-  if (ROUTED && work.tile.count == 0) return;
+  if (ROUTED && work.tile.count == 0) {
+    if (!AWAITS_TILES) begin();
+    return;
+  }
 
   const int top_row = blockIdx.x * (GATED ? 8 : 16) + lane / 4, bottom_row = top_row + (GATED ? 0 : 8);
   const u16* inputs[TOKEN_TILES];
@@ -37,13 +45,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       top[i].fetch(work.top(), min(top_row, ROWS - 1), first + i);
       bottom[i].fetch(work.bottom(), min(bottom_row, ROWS - 1), first + i);
     }
-    if (!ROUTED && round == 0) {
-      await_inputs();
-      let_next_kernel_start();
-    }
+    if (!AWAITS_TILES && round == 0) begin();
+    const auto input = [&](int n, int run) {
+      return load_run(inputs[n] + first * STEP + (run / 2 * STEP + run % 2 * 32));
+    };
+    // The trunk's products wait for little but x, so they load it at once. The experts' gain more from the registers.
     Run early[2 * IN_FLIGHT];
-    const auto input = [&](int n, int run) { return load_run(inputs[n] + first * STEP + (run / 2 * STEP + run % 2 * 32)); };
-    if (EAGER) {
+    if (!ROUTED) {
 #pragma unroll
       for (int run = 0; run < 2 * IN_FLIGHT; ++run) early[run] = input(0, run);
     }
@@ -53,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       const Run top_run = top[run / 2].run(run % 2), bottom_run = bottom[run / 2].run(run % 2);
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES; ++n)
-        multiply_runs(sums[n], top_run, bottom_run, EAGER && n == 0 ? early[run] : input(n, run));
+        multiply_runs(sums[n], top_run, bottom_run, !ROUTED && n == 0 ? early[run] : input(n, run));
     }
   }
 

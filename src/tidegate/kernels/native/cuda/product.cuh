@@ -15,8 +15,9 @@ struct Work {
 
   TG_INLINE Work(u64 weights, i64 tokens, const Tile* tiles, const int* pairs) : pairs(pairs) {
     if (ROUTED) {
-      const Four<u32> words = load_16_bytes(tiles, blockIdx.y);
-      tile = {words.at[0] | u64(words.at[1]) << 32, int(words.at[2]), int(words.at[3])};
+      // Past the L1 cache, where a block that starts early could find the last layer's tiles.
+      const uint4 words = __ldcg(reinterpret_cast<const uint4*>(tiles) + blockIdx.y);
+      tile = {words.x | u64(words.y) << 32, int(words.z), int(words.w)};
     } else {
       tile = {weights, int(blockIdx.y * TOKENS), min(int(tokens - blockIdx.y * TOKENS), TOKENS)};
     }
@@ -28,7 +29,7 @@ struct Work {
   // Past the tile's end these repeat its last token, whose results are then not stored.
   TG_INLINE u32 output_row(int token) const {
     const int entry = tile.first + min(token, tile.count - 1);
-    return ROUTED ? pairs[entry] : entry;
+    return ROUTED ? __ldcg(pairs + entry) : entry;
   }
   TG_INLINE u32 input_row(int token) const { return output_row(token) / PAIRS_PER_INPUT; }
 };

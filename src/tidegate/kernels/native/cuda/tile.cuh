@@ -10,4 +10,11 @@ struct alignas(16) Tile {
   int first, count;
 };
 
+// Where an expert is.
+struct Place {
+  u64 device;  // 0 when absent
+  u64 mapped, host;
+  i64 slot;  // negative when absent or fixed
+};
+
 }  // namespace tg

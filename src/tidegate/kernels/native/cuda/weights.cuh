@@ -71,8 +71,8 @@ struct Held<BF16, Floats> {
   Run runs[2];
   TG_INLINE void fetch(Matrix m, u32 row, u32 step) {
     const u8* start = m.data + (i64(row) * m.columns + lane_column(step)) * 2;
-    runs[0] = load_run(start);
-    runs[1] = load_run(start + 64);
+    runs[0] = join(load<Four<u32>>(start), load<Four<u32>>(start + 16));
+    runs[1] = join(load<Four<u32>>(start + 64), load<Four<u32>>(start + 80));
   }
   TG_INLINE Run run(int which) const { return runs[which]; }
 };
@@ -87,8 +87,8 @@ struct Held<Q4_K, Codes> {
   TG_INLINE void fetch(Matrix m, u32 row, u32 step) {
     const u8* block = m.data + row * (m.columns / 256 * 144) + step / 2 * 144;
     late = step % 2;
-    header = load_16_bytes(block, 0);
-    nibbles = load_16_bytes(block + threadIdx.x % 4 * 16, 1 + 4 * late);
+    header = load<Four<u32>>(block);
+    nibbles = load<Four<u32>>(block + threadIdx.x % 4 * 16 + (16 + 64 * late));
   }
 
   TG_INLINE Run run(int which) const {

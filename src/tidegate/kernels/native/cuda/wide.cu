@@ -1,18 +1,28 @@
 // The product for many tokens, where arithmetic is the cost. A warp unpacks 32 weight rows in its registers and
-// multiplies them with the block's TOKENS tokens, which pass through shared memory a step at a time.
+// multiplies them with the block's tokens, which pass through shared memory a step at a time.
+//
+// x comes in tensor order: within each step, its pairs of columns stand as the tensor cores read them against the
+// lanes' runs of weights. A GATED product writes its result in that order too, for the down projection.
 #include "product.cuh"
 
 using namespace tg;
 
-constexpr int TOKEN_TILES = TOKENS / 8, STEPS = COLUMNS / STEP;
-constexpr int PIECES = STEP / 8;  // of 16 bytes, in one token's step
-constexpr int COPIES = TOKENS * PIECES / (32 * WARPS);
+constexpr int STEPS = COLUMNS / STEP, THREADS = 32 * WARPS;
+constexpr int PIECES = STEP / 8;          // of 16 bytes, in one token's step
 constexpr int LANE_ROWS = GATED ? 2 : 4;  // neighbours, so that a lane's results leave in one store
-static_assert(COPIES * 32 * WARPS == TOKENS * PIECES && ROWS % LANE_ROWS == 0);
+constexpr int FEWEST_TOKENS = 32;
 
-// Where a lane's `quarter` of a token's step lies in a stage. Eight lanes read at once, and here share no bank.
-TG_INLINE int place(int token, int lane, int quarter) {
-  return token * PIECES + ((quarter * 4 + lane % 4) ^ (token % 2 * 4));
+// The column that stands at this even place in tensor order.
+TG_INLINE int column_at(int place) {
+  const int pair = place % STEP / 2;
+  return place - place % STEP + (pair & 2) * 32 + (pair & 1) * 16 + pair / 32 * 32 + pair / 4 % 8 * 2;
+}
+
+// A stage has a panel for each of a step's two runs, with a line of 128 bytes for each token. The pieces of a line
+// are shuffled as Hopper's 128-byte swizzle has it, which also keeps eight tokens' reads in different banks.
+template <int COUNT>
+TG_INLINE int place(int token, int piece) {
+  return (piece / 8 * COUNT + token) * 8 + (piece % 8 ^ token % 8);
 }
 
 struct Weights {
@@ -28,65 +38,90 @@ struct Weights {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    wide(u64 weights, i64 tokens, const Tile* tiles, const int* pairs, const u16* x, u16* out, i64 out_stride) {
-  await_inputs();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const Work work(weights, tokens, tiles, pairs);
-  const int own_row = ((blockIdx.x * WARPS + warp) * 8 + lane / 4) * LANE_ROWS, row = min(own_row, ROWS - LANE_ROWS);
-  Four<u32>* stages = dynamic_shared_memory();
-
-  const int piece = threadIdx.x % PIECES, first_token = threadIdx.x / PIECES;
-  const int target = place(first_token, piece / 8 * 2 + piece / 2 % 2, piece / 4 % 2 * 2 + piece % 2);
-  u32 sources[COPIES];
+template <int COUNT>
+TG_INLINE void multiply_panel(float (&sums)[2][COUNT / 8][4], const Weights& weights, int run, const Four<u32>* panel) {
+  if constexpr (HAS_WARPGROUPS && COUNT % 64 == 0) {
 #pragma unroll
-  for (int i = 0; i < COPIES; ++i) sources[i] = work.input_row(first_token + i * 2 * WARPS) * COLUMNS + piece * 8;
+    for (int m = 0; m < 2; ++m)
+      warpgroup_mma(sums[m], weights.top[m].run(run).pairs, weights.bottom[m].run(run).pairs, panel);
+  } else {
+    const Run top[2] = {weights.top[0].run(run), weights.top[1].run(run)};
+    const Run bottom[2] = {weights.bottom[0].run(run), weights.bottom[1].run(run)};
+    const int token = threadIdx.x % 8, piece = threadIdx.x % 32 / 8;
+#pragma unroll
+    for (int n = 0; n < COUNT / 8; ++n) {
+      const Run x = join(load_matrices(panel + 64 * n + place<COUNT>(token, piece)),
+                         load_matrices(panel + 64 * n + place<COUNT>(token, piece + 4)));
+      multiply_runs(sums[0][n], top[0], bottom[0], x);
+      multiply_runs(sums[1][n], top[1], bottom[1], x);
+    }
+  }
+}
+
+// `sources` and `results` give each token's offset in x and its row of `out`.
+template <int COUNT>
+TG_INLINE void multiply(const Work& work, const u16* x, const u32* sources, const u32* results, u16* out) {
+  if constexpr (COUNT > FEWEST_TOKENS) {
+    if (work.tile.count <= COUNT / 2) return multiply<COUNT / 2>(work, x, sources, results, out);
+  }
+  const int out_column = (blockIdx.x * THREADS + threadIdx.x) / 4 * LANE_ROWS;
+  const int row = GATED ? column_at(out_column) : min(out_column, ROWS - LANE_ROWS);
+  Four<u32>* stages = dynamic_shared_memory();
   const auto copy_step = [&](int step) {
+    const int piece = threadIdx.x % PIECES, token = threadIdx.x / PIECES;
+    Four<u32>* target = stages + step % STAGES * COUNT * PIECES + place<COUNT>(token, piece);
     if (step < STEPS) {
 #pragma unroll
-      for (int i = 0; i < COPIES; ++i)
-        start_copy(stages + step % STAGES * TOKENS * PIECES + target + i * 32 * WARPS, x + sources[i] + step * STEP);
+      for (int later = 0; later < COUNT; later += THREADS / PIECES)
+        start_copy(target + 8 * later, x + (sources[token + later] + step * STEP + piece * 8));
     }
     close_copy_group();
   };
 
-#pragma unroll
-  for (int step = 0; step < STAGES - 1; ++step) copy_step(step);
   Weights next;
   next.fetch(work, row, 0);
-  float sums[2][TOKEN_TILES][4] = {};
-#pragma unroll 1
+  __syncthreads();
+#pragma unroll
+  for (int step = 0; step < STAGES - 1; ++step) copy_step(step);
+  float sums[2][COUNT / 8][4] = {};
+#pragma unroll 2
   for (int step = 0; step < STEPS; ++step) {
     const Weights now = next;
-    next.fetch(work, row, min(step + 1, STEPS - 1));
     await_copy_groups<STAGES - 2>();
     __syncthreads();
     copy_step(step + STAGES - 1);
-    const Four<u32>* stage = stages + step % STAGES * TOKENS * PIECES;
+    next.fetch(work, row, min(step + 1, STEPS - 1));
+    __syncwarp();  // keeps the compiler from moving those loads down to their use
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const Run top[2] = {now.top[0].run(which), now.top[1].run(which)};
-      const Run bottom[2] = {now.bottom[0].run(which), now.bottom[1].run(which)};
-#pragma unroll
-      for (int n = 0; n < TOKEN_TILES; ++n) {
-        const Run input = join(load_16_bytes(stage + 8 * n * PIECES, place(lane / 4, lane, 2 * which)),
-                               load_16_bytes(stage + 8 * n * PIECES, place(lane / 4, lane, 2 * which + 1)));
-        multiply_runs(sums[0][n], top[0], bottom[0], input);
-        multiply_runs(sums[1][n], top[1], bottom[1], input);
-      }
-    }
+    for (int run = 0; run < 2; ++run)
+      multiply_panel<COUNT>(sums, now, run, stages + step % STAGES * COUNT * PIECES + place<COUNT>(0, 8 * run));
   }
 
-  if (own_row >= ROWS) return;
+  if (out_column >= ROWS) return;
 #pragma unroll
-  for (int j = 0; j < 2 * TOKEN_TILES; ++j) {
-    const int n = j / 2, i = j % 2, token = 8 * n + lane % 4 * 2 + i;
-    u16* result = out + work.output_row(token) * out_stride + row;
-    if (token >= work.tile.count) continue;
+  for (int j = 0; j < COUNT / 4; ++j) {
+    const int n = j / 2, i = j % 2, token = 8 * n + threadIdx.x % 4 * 2 + i;
+    u16* result = out + i64(results[token]) * ROWS + out_column;
     const float(&a)[4] = sums[0][n], (&b)[4] = sums[1][n];
-    if (GATED)
-      *reinterpret_cast<u32*>(result) = bf16_pair(gated(a[i], a[2 + i]), gated(b[i], b[2 + i]));
-    else
+    if (GATED) {
+      const u32 pair = bf16_pair(gated(a[i], a[2 + i]), gated(b[i], b[2 + i]));
+      if (token < work.tile.count) *reinterpret_cast<u32*>(result) = pair;
+    } else if (token < work.tile.count) {
       *reinterpret_cast<u64*>(result) = bf16_pair(a[i], a[2 + i]) | u64(bf16_pair(b[i], b[2 + i])) << 32;
+    }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    wide(u64 weights, i64 tokens, const Tile* tiles, const int* pairs, const u16* x, u16* out) {
+  await_inputs();
+  const Work work(weights, tokens, tiles, pairs);
+  if (work.tile.count == 0) return;
+  // In shared memory, since registers are short.
+  __shared__ u32 sources[TOKENS], results[TOKENS];
+  if (threadIdx.x < TOKENS) {
+    sources[threadIdx.x] = work.input_row(threadIdx.x) * COLUMNS;
+    results[threadIdx.x] = work.output_row(threadIdx.x);
+  }
+  multiply<TOKENS>(work, x, sources, results, out);
 }

@@ -46,7 +46,16 @@ struct alignas(sizeof(T) * 4) Four {
 template <class T>
 TG_INLINE T load(const u8* address) {
 #ifdef __CUDACC__
-  return *reinterpret_cast<const T*>(address);
+  if constexpr (sizeof(T) == 16) {
+    // In one piece, and marked to leave the caches first: weights are read once, unlike activations and code.
+    Four<u32> v;
+    asm("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
+        : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])
+        : "l"(address));
+    return reinterpret_cast<const T&>(v);
+  } else {
+    return *reinterpret_cast<const T*>(address);
+  }
 #else
   T value;
   __builtin_memcpy(&value, address, sizeof(T));

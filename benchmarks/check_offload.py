@@ -1,0 +1,107 @@
+"""Checks that a model gives the same log-probabilities on a small card as on one that holds it whole.
+
+    python benchmarks/check_offload.py MODEL [--card-gib 32]
+
+It then drops the experts that miss the cache, and fails unless the same comparison notices.
+"""
+
+import argparse
+import math
+import multiprocessing
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from tidegate.engine.engine import Engine
+from tidegate.engine.load import load_engine
+from tidegate.engine.messages import Request, Sampling, Token
+from tidegate.engine.settings import Settings
+from tidegate.kernels.gpu import GpuKernels
+from tidegate.memory.expert_stream import ExpertStream
+
+TOLERANCE = 0.03  # nats, for the median step
+PROMPTS = [8] * 3 + [64] * 3 + [600] * 3 + [9000]  # a graph, the CPU's help, the ring, two chunks sent ahead
+STEPS = 12
+
+Replies = list[list[Token]]
+
+
+def replies_of(engine: Engine) -> Replies:
+    replies: Replies = [[] for _ in PROMPTS]
+    for number, length in enumerate(PROMPTS):
+        prompt = [1000 + (7001 * number + i) % (engine.vocab - 1000) for i in range(length)]
+        engine.submit(Request(number, prompt, STEPS, Sampling(temperature=0), logprobs=20, is_cacheable=False))
+        while engine.busy:
+            replies[number] += [event for event in engine.step() if isinstance(event, Token)]
+    return replies
+
+
+def load(model: Path, context: int, fit_target_mib: int) -> Engine:
+    return load_engine(Settings(model, "cuda", context, fit_target_mib=fit_target_mib), print, lambda done, total: None)
+
+
+def run_resident(model: Path) -> Replies:
+    engine = load(model, 16384, 512)
+    assert not engine.plan.streams_experts, "this GPU does not hold the model"
+    return replies_of(engine)
+
+
+def run_offloaded(model: Path, card_gib: float) -> tuple[Replies, Replies]:
+    """As it is, and with the misses dropped."""
+    engine = load(model, 262144, torch.cuda.mem_get_info()[0] // 2**20 - int(card_gib * 1024) + 1024)
+    assert engine.plan.streams_experts, "the model fits a card of that size"
+    whole = replies_of(engine)
+
+    # Every miss is left to the CPU, which is then never asked; their results stay zero.
+    engine.experts._cache.set_cpu_share(1)
+    engine.experts._handoff = engine.experts._share = None
+    engine.runner._graphs, _kept_alive = {}, engine.runner._graphs
+    space = GpuKernels.routed_space
+    with (
+        patch.object(GpuKernels, "routed_space", lambda *arguments: [room.zero_() for room in space(*arguments)]),
+        patch.object(ExpertStream, "compute", lambda *arguments: None),
+    ):
+        dropped = replies_of(engine)
+    engine.close()
+    return whole, dropped
+
+
+def step_error(expected: Token, actual: Token) -> float:
+    """The RMS difference over the top 20. A token missing from the other list counts as equal to its last."""
+    others = dict(actual.alternatives)
+    floor = min(others.values())
+    return math.sqrt(
+        statistics.fmean((value - others.get(token, floor)) ** 2 for token, value in expected.alternatives)
+    )
+
+
+def median_errors(expected: Replies, actual: Replies) -> tuple[float, float]:
+    """Of the prompts' first tokens, and of the decode steps up to the first token on which the two differ."""
+    first, later = [], []
+    for one, other in zip(expected, actual, strict=True):
+        for step, pair in enumerate(zip(one, other, strict=True)):
+            (later if step else first).append(step_error(*pair))
+            if pair[0].id != pair[1].id:
+                break
+    return statistics.median(first), statistics.median(later or [math.inf])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--card-gib", type=float, default=32)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        resident = process.submit(run_resident, options.model).result()
+    whole, dropped = (median_errors(resident, run) for run in run_offloaded(options.model, options.card_gib))
+    print(f"offloaded:      prefill {whole[0]:.4f}, decode {whole[1]:.4f} (must be under {TOLERANCE})")
+    print(f"misses dropped: prefill {dropped[0]:.4f}, decode {dropped[1]:.4f} (must be over {TOLERANCE})")
+    return 0 if max(whole) < TOLERANCE < min(dropped) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
