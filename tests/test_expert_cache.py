@@ -50,10 +50,10 @@ def test_it_keeps_the_latest_experts_as_its_walls_move(experts):
     per_slab = slabs.slab_bytes // experts._store.layouts[1].nbytes
     for step in range(24):
         if step % 4 == 3:
+            before = len(cached(experts))
             # Leaves it one slab, or two, or all.
             slabs._kv_slabs, slabs._free_for_kv = 0, []
             slabs.set_workspace((slabs.count - rng.choice([1, 2, slabs.count])) * slabs.slab_bytes)
-            before = len(cached(experts))
             experts.settle()
             experts.pool[slabs._workspace_start * slabs.slab_bytes :].fill_(255)
             assert len(cached(experts)) == min(before, len(slabs.idle) * per_slab)

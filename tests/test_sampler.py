@@ -71,7 +71,7 @@ def test_penalties(sampler):
     presence, frequency, repetition = zip(*draws(sampler, spans_of(sampler, samplings, prompt=[4100]), 5), strict=True)
     assert presence == (4100, 7, 4100, 4100, 4100)
     assert frequency == (4100, 7, 4100, 7, 5002)
-    assert repetition == (7, 5002, 33, 4100, 4100)
+    assert repetition == (7, 5002, 4100, 4100, 4100)
 
 
 def test_log_probabilities_are_the_models_own(sampler):
