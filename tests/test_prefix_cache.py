@@ -67,6 +67,36 @@ def test_conversations_pushed_off_the_device_come_back_from_the_host(laguna):
     assert_branches_are_cached(engine, laguna)
 
 
+def test_a_prefix_is_shared_with_a_request_that_is_still_running(laguna):
+    engine = engine_for(laguna)
+    engine.submit(Request(5, CONVERSATION, 200, marks=MARKS))
+    for _ in range(6):
+        engine.step()
+    engine.submit(Request(6, edited_at(780), 1))
+    assert Prefilled(6, cached=768, done=790) in engine.step()
+
+
+def test_a_conversation_of_many_turns_spares_the_end_of_another(laguna):
+    engine, other = engine_for(laguna, spare_pages=False, conversation_slabs=4), prompt_of(1000, seed=1)
+    ask(engine, laguna, CONVERSATION[:140])
+    for length in range(100, 1000, 100):
+        for seed in (1, 2):  # each turn is tried twice, with another ending
+            prompt = other[:length] + prompt_of(5, seed)
+            events_of(engine, [Request(1, prompt, 1, marks=tuple(range(100, length + 1, 100)))])
+    assert ask(engine, laguna, CONVERSATION[:140])[0] == 128
+
+
+def test_idle_pages_that_the_host_cannot_keep_give_way_to_experts_in_time(laguna, monkeypatch):
+    monkeypatch.setattr("tidegate.memory.page_store.PATIENCE_STEPS", 20)
+    engine = engine_for(laguna)
+    engine.pages._displaces_experts = True
+    ask(engine, laguna, CONVERSATION)
+    ask(engine, laguna, [7], count=10)
+    assert ask(engine, laguna, CONVERSATION)[0] == 768
+    ask(engine, laguna, [7], count=30)
+    assert engine.stats().kv_bytes == 0
+
+
 @pytest.fixture
 def folder(laguna, tmp_path):
     engine = engine_for(laguna, cache_dir=tmp_path / "cache")

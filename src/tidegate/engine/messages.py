@@ -77,6 +77,11 @@ class Failed:
     reason: str
 
 
+@dataclass(frozen=True)
+class Overloaded(Failed):
+    """The request was not begun, and may succeed if it is sent again."""
+
+
 Event = Prefilled | Token | Failed
 
 

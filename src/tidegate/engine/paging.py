@@ -41,8 +41,7 @@ class Paging:
         if not sequence.replied:
             sequence.cached = sequence.computed
         if sequence.request.is_cacheable:
-            marks = (*sequence.request.marks, len(sequence.request.prompt) - 1)
-            sequence.marked = {index for mark in marks for index in self._window_at(mark - mark % PAGE_TOKENS)}
+            self._mark(sequence)
         self.store.yield_to_experts()
         if self._take_global_pages(sequence):
             return True
@@ -70,11 +69,25 @@ class Paging:
         return True
 
     def release(self, sequence: Sequence) -> None:
+        last = self._windows_at(min(sequence.computed, len(sequence.tokens)))
+        sequence.marked |= last
+        sequence.ends |= last
         self._publish(sequence)
-        sequence.marked.update(self._window_at(sequence.published * PAGE_TOKENS))
         self._release_windows(sequence, list(sequence.window_pages))
         self.store.release(Kind.GLOBAL, sequence.pages)
         sequence.pages, sequence.computed = [], 0
+
+    def _mark(self, sequence: Sequence) -> None:
+        """The first mark ends the system prompt, from which other conversations start too."""
+        marks = sequence.request.marks
+        sequence.ends = self._windows_at(*marks[:1], len(sequence.request.prompt) - 1)
+        sequence.marked = sequence.ends | self._windows_at(*marks)
+        for index in range(sequence.published):  # earlier turns' ends are now in the middle
+            self.store.rank(Name(Kind.WINDOW, sequence.keys[index]), is_minor=index not in sequence.ends)
+
+    def _windows_at(self, *positions: int) -> set[int]:
+        """The full pages that a hit needs to reach each position's page."""
+        return {index for position in positions for index in self._window_at(position - position % PAGE_TOKENS)}
 
     def _window_at(self, position: int) -> range:
         """The pages that a sliding layer needs to go on from `position`, or from the start of its page."""
@@ -107,10 +120,10 @@ class Paging:
         for index in range(sequence.published, min(end // PAGE_TOKENS, len(sequence.keys))):
             self.store.publish(Name(Kind.GLOBAL, sequence.keys[index]), sequence.pages[index])
             sequence.published = index + 1
+        for index, page in sequence.window_pages.items():
+            if index in sequence.marked and index < sequence.published:
+                self.store.publish(name := Name(Kind.WINDOW, sequence.keys[index]), page)
+                self.store.rank(name, is_minor=index not in sequence.ends)
 
     def _release_windows(self, sequence: Sequence, indices: list[int]) -> None:
-        for index in sorted(indices):
-            page = sequence.window_pages.pop(index)
-            if index in sequence.marked and index < sequence.published:
-                self.store.publish(Name(Kind.WINDOW, sequence.keys[index]), page)
-            self.store.release(Kind.WINDOW, [page])
+        self.store.release(Kind.WINDOW, [sequence.window_pages.pop(index) for index in sorted(indices, reverse=True)])

@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from tidegate.engine.messages import Event, Failed, Request, Stats
+from tidegate.engine.messages import Event, Overloaded, Request, Stats
 from tidegate.engine.settings import Settings
 from tidegate.errors import TidegateError
 from tidegate.memory.guard import MIB, Guard, Pressure
@@ -87,11 +87,6 @@ class Ready:
 @dataclass(frozen=True)
 class Died:
     reason: str
-
-
-@dataclass(frozen=True)
-class Overloaded(Failed):
-    """The request was not begun, and may succeed if it is sent again."""
 
 
 Order = Request | Cancel | AskStats

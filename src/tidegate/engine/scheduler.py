@@ -39,6 +39,8 @@ class Scheduler:
                     break
                 self._preempt(self.running[-1])
         spans = [self._advance(sequence, count) for sequence, count in counts.items() if sequence.slot is not None]
+        if spans:
+            self._paging.store.count_step()
         admitted = [span.sequence for span in spans if span.sequence in self._unstarted]
         self._unstarted.difference_update(admitted)
         return Batch(sorted(spans, key=lambda span: span.count), admitted)

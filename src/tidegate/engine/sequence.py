@@ -24,6 +24,7 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of its full pages, in the prefix cache
     published: int = 0  # pages that the prefix cache has been told of
     marked: set[int] = field(default_factory=set)  # the window pages that it is to keep
+    ends: set[int] = field(default_factory=set)  # of those, the ones that a next turn or a retry starts from
     is_over: bool = False
     random: Random = field(init=False)
 

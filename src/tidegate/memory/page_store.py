@@ -12,6 +12,9 @@ from tidegate.memory.plan import Plan
 from tidegate.memory.shelf import Kind, Name, Shelf
 from tidegate.memory.slabs import Slabs
 
+# After this many steps, the experts that an idle page displaces have cost about as much as computing it again.
+PATIENCE_STEPS = 8192
+
 
 class PageStore:
     """Copies are queued on the device in order with the steps, so a page may be named before it has been written."""
@@ -30,8 +33,10 @@ class PageStore:
         self._device, self._pool, self._host_pool, self._folder, self._vacate = device, pool, host_pool, folder, vacate
         self._page_bytes = plan.footprint.global_page_bytes, plan.footprint.window_page_bytes
         self._displaces_experts = plan.streams_experts
-        self._card = Shelf(slabs, self._page_bytes, self._leave_card)
-        self._host = Shelf(Slabs(plan.slab_bytes, plan.conversation_slabs, 0), self._page_bytes, self._leave_host)
+        self._card = Shelf(slabs, self._page_bytes, 1 / 16 if plan.streams_experts else 1 / 3, self._leave_card)
+        self._host = Shelf(
+            Slabs(plan.slab_bytes, plan.conversation_slabs, 0), self._page_bytes, 1 / 3, self._leave_host
+        )
         self._users: Counter[int] = Counter()
         self._names: dict[int, Name] = {}
         self._unsaved: dict[Name, None] = {}  # an ordered set
@@ -81,6 +86,10 @@ class PageStore:
             if self._folder and name not in self._folder:
                 self._unsaved[name] = None
 
+    def rank(self, name: Name, is_minor: bool) -> None:
+        self._card.rank(name, is_minor)
+        self._host.rank(name, is_minor)
+
     def acquire(self, names: list[Name]) -> list[int] | None:
         """These pages, brought to the device; or None if there is no room. On DamagedPage, nothing is held."""
         found = {name: self._card.offsets[name] for name in names if name in self._card.offsets}
@@ -90,6 +99,8 @@ class PageStore:
         on_host = [name for name in names if name in self._host.offsets]
         for name in on_host:
             self._host.hold(name)
+        if self._folder:
+            self._folder.touch(names[::-1])  # first, since making room for them may fill the folder
         is_complete = False
         try:
             is_complete = self._bring([name for name in names if name not in found], found)
@@ -98,8 +109,6 @@ class PageStore:
                 self._host.let_idle(name)
             for name, page in () if is_complete else reversed(found.items()):
                 self.release(name.kind, [page])
-        if self._folder and is_complete:
-            self._folder.touch(names[::-1])
         return [found[name] for name in names] if is_complete else None
 
     def clear_idle(self) -> None:
@@ -108,8 +117,14 @@ class PageStore:
 
     def yield_to_experts(self) -> None:
         """Idle pages leave the card, if experts can use the room and the host can keep them."""
-        if self._displaces_experts and self._card.idle_bytes(Kind.GLOBAL) < self._host.capacity_bytes * 2 / 3:
+        if self._displaces_experts and self._card.idle_global_bytes < self._host.capacity_bytes * 2 / 3:
             self.clear_idle()
+
+    def count_step(self) -> None:
+        """Pages that the host could not keep do not displace experts for ever."""
+        self._card.now = self._host.now = self._card.now + 1
+        while self._displaces_experts and self._card.evict(idle_for=PATIENCE_STEPS):
+            pass
 
     def save_one(self) -> None:
         """The newest first, so that a full folder drops a conversation's end before its start."""
@@ -137,6 +152,7 @@ class PageStore:
             self._host.offsets[name] = offset
             self._bytes(self._host_pool, name, offset).copy_(self._bytes(self._pool, name, page), non_blocking=True)
         if name in self._host.offsets:
+            self._host.rank(name, name in self._card.minor)
             self._host.let_idle(name)
         elif name in self._unsaved:
             self._save(name)

@@ -3,13 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import IntEnum
-from itertools import count
 from typing import NamedTuple
 
 from tidegate.memory.slabs import Pages, Slabs
-
-# A conversation of short messages can save three times its KV in windows, and they are worth nothing without it.
-WINDOWS_SHARE = 1 / 3
 
 
 class Kind(IntEnum):
@@ -23,39 +19,68 @@ class Name(NamedTuple):
 
 
 class Shelf:
-    """A named page is held, and then safe, or idle. `before_eviction` may copy it elsewhere."""
+    """A named page is held, and then safe, or idle. The page idle for longest goes first.
 
-    def __init__(self, slabs: Slabs, page_bytes: tuple[int, int], before_eviction: Callable[[Name, int], None]) -> None:
+    Minor pages are the windows in the middle of a conversation, which serve only an edit. Short messages save three
+    times their KV in them, so past `minor_share` of the memory they go before all others.
+    """
+
+    def __init__(
+        self,
+        slabs: Slabs,
+        page_bytes: tuple[int, int],
+        minor_share: float,
+        before_eviction: Callable[[Name, int], None],
+    ) -> None:
         self.pages = [Pages(slabs, nbytes) for nbytes in page_bytes]  # by kind
         self.offsets: dict[Name, int] = {}
+        self.minor: set[Name] = set()
         self.capacity_bytes = slabs.kv_bytes
-        self._idle: list[OrderedDict[Name, int]] = [OrderedDict() for _ in Kind]  # and since when
-        self._clock = count()
+        self.now = 0
+        self._minor_limit_bytes = minor_share * slabs.kv_bytes
+        # Each says since when a page has been idle.
+        self._idle_minor: OrderedDict[Name, int] = OrderedDict()
+        self._idle: list[OrderedDict[Name, int]] = [OrderedDict() for _ in Kind]
         self._before_eviction = before_eviction
 
-    def idle_bytes(self, kind: Kind) -> int:
-        return len(self._idle[kind]) * self.pages[kind].page_bytes
+    @property
+    def idle_global_bytes(self) -> int:
+        return len(self._idle[Kind.GLOBAL]) * self.pages[Kind.GLOBAL].page_bytes
 
     def hold(self, name: Name) -> None:
-        self._idle[name.kind].pop(name, None)
+        self._queue_of(name).pop(name, None)
 
     def let_idle(self, name: Name) -> None:
         self.hold(name)
-        self._idle[name.kind][name] = next(self._clock)
+        self._queue_of(name)[name] = self.now
+
+    def rank(self, name: Name, is_minor: bool) -> None:
+        if name in self.offsets and is_minor != (name in self.minor):
+            was_idle = self._queue_of(name).pop(name, None) is not None
+            self.minor ^= {name}
+            if was_idle:
+                self.let_idle(name)
 
     def take(self, kind: Kind) -> int | None:
         while (offset := self.pages[kind].take()) is None and self.evict():
             pass
         return offset
 
-    def evict(self) -> bool:
-        """Returns False if no page is idle."""
-        queues = [queue for queue in self._idle if queue]
-        if self.idle_bytes(Kind.WINDOW) > WINDOWS_SHARE * self.capacity_bytes:
-            queues = [self._idle[Kind.WINDOW]]
-        if not queues:
-            return False
-        name, _ = min(queues, key=lambda queue: next(iter(queue.values()))).popitem(last=False)
+    def evict(self, idle_for: int = 0) -> bool:
+        """Removes a minor page over their share, or else one that has been idle so long. False if there is none."""
+        queue = self._idle_minor
+        if len(queue) * self.pages[Kind.WINDOW].page_bytes <= self._minor_limit_bytes:
+            queue = min(self._idle_minor, *self._idle, key=self._idle_since)
+            if self._idle_since(queue) > self.now - idle_for:
+                return False
+        name, _ = queue.popitem(last=False)
         self._before_eviction(name, self.offsets[name])
+        self.minor.discard(name)
         self.pages[name.kind].release(self.offsets.pop(name))
         return True
+
+    def _queue_of(self, name: Name) -> OrderedDict[Name, int]:
+        return self._idle_minor if name in self.minor else self._idle[name.kind]
+
+    def _idle_since(self, queue: OrderedDict[Name, int]) -> int:
+        return next(iter(queue.values()), self.now + 1)

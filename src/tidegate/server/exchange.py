@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from tidegate.chat.reply import Reply
 from tidegate.engine.client import EngineClient, Inbox
-from tidegate.engine.messages import Failed, Prefilled, Token
+from tidegate.engine.messages import Failed, Overloaded, Prefilled, Token
 from tidegate.server.errors import Refusal, error_response
 from tidegate.server.writer import Writer
 
@@ -86,5 +86,5 @@ class Exchange(Response):
                         reply.cached_tokens = event.cached
                     case Failed():
                         yield events
-                        raise Refusal(500, event.reason)
+                        raise Refusal(503 if isinstance(event, Overloaded) else 500, event.reason)
             yield events
