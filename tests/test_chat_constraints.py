@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from serving import TOOLS, call, frontend_of, user, write_chat_model
+from tidegate.chat.grammar import answer_grammar
 from tidegate.chat.options import Options
 from tidegate.chat.wire import Chat
 from tidegate.engine.guide import Guides
@@ -25,6 +26,14 @@ PLAN = {
     "required": ["steps", "level"],
     "$defs": {"step": {"type": "boolean"}},
 }
+DEFINITIONS = {
+    "Colour": {"type": "string", "enum": ["red", "blue"]},
+    "Point": {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]},
+    "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"const": "end"}]},
+    "Paint": {"type": "object", "properties": {"v": {"$ref": "#/$defs/Colour"}}, "required": ["v"]},
+    "Move": {"type": "object", "properties": {"v": {"const": "go"}, "to": {"type": "integer"}}, "required": ["to"]},
+}
+COLOUR, POINT, LOOP, PAINT, MOVE = ({"$ref": f"#/$defs/{name}"} for name in DEFINITIONS)
 ALL = [*TOOLS, *({"function": function} for function in ({"name": "plan", "parameters": PLAN}, {"name": "now"}))]
 REQUIRED = {"tools": ALL, "tool_choice": "required"}
 NAMED = {"tools": ALL, "tool_choice": {"type": "function", "function": {"name": "now"}}}
@@ -54,6 +63,14 @@ def guided(tmp_path_factory):
 def allowed(guide):
     mask = guide.allowed()
     return None if mask is None else np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+def accepts(reply, guide, output):
+    for token in [*reply.vocabulary.encode(output, add_bos=False), END_OF_TURN_ID]:
+        if token not in allowed(guide):
+            return False
+        guide.advance(token)
+    return True
 
 
 @pytest.mark.parametrize(
@@ -87,14 +104,49 @@ def allowed(guide):
     ],
 )
 def test_a_constraint_applies_after_the_reasoning(guided, fields, output, is_allowed):
-    reply, guide = guided(**fields)
-    verdicts = []
-    for token in [*reply.vocabulary.encode(output, add_bos=False), END_OF_TURN_ID]:
-        verdicts.append(token in allowed(guide))
-        if not verdicts[-1]:
-            break
-        guide.advance(token)
-    assert all(verdicts) == is_allowed
+    assert accepts(*guided(**fields), output) == is_allowed
+
+
+def accepts_call(guided, parameters, arguments):
+    tools = [{"function": {"name": "f", "parameters": parameters | {"$defs": DEFINITIONS}}}]
+    return accepts(*guided(tools=tools, tool_choice="required"), "</think>" + call("f", **arguments))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (COLOUR, ["red"], ["green"]),
+        ({"allOf": [COLOUR], "enum": ["red", "green"]}, ["red"], ["green", "blue"]),
+        ({"anyOf": [COLOUR, {"type": "null"}], "default": None}, ["blue", "null"], ["green"]),
+        ({"enum": ["red"], "nullable": True}, ["red", "null"], ["green"]),
+        ({"oneOf": [{"const": "1st"}, {"type": "integer", "minimum": 0}]}, ["1st", "1", "12"], ["2nd", "-1"]),
+        ({"anyOf": [POINT | {"title": "At"}, {"type": "null"}]}, ['{"x": 1}', "null"], ["{}", "here"]),
+        ({"anyOf": [COLOUR, {"type": "string"}]}, ["red", "reddish"], []),
+        (LOOP, ["end"], []),
+    ],
+)
+def test_a_value_is_enforced_behind_references_and_alternatives(guided, schema, good, bad):
+    assert [value for value in good + bad if accepts_call(guided, {"properties": {"v": schema}}, {"v": value})] == good
+
+
+@pytest.mark.parametrize(
+    ("parameters", "good", "bad"),
+    [
+        (PAINT, [{"v": "red"}], [{}, {"v": "green"}, {"v": "red", "w": 1}]),
+        ({"anyOf": [PAINT, {"type": "null"}]}, [{"v": "red"}], [{}]),
+        ({"allOf": [PAINT, POINT]}, [{"x": 1, "v": "red"}], [{"x": 1}, {"v": "red"}]),
+        ({"oneOf": [PAINT, MOVE]}, [{"v": "red"}, {"v": "go", "to": 1}], [{"v": "go"}, {"v": "red", "to": 1}]),
+        ({"properties": {"a\x7f": {"enum": ["b\x7f"]}}}, [{"a\x7f": "b\x7f"}], [{"a\x7f": "b"}]),
+    ],
+)
+def test_keys_are_enforced_behind_references_and_alternatives(guided, parameters, good, bad):
+    assert [arguments for arguments in good + bad if accepts_call(guided, parameters, arguments)] == good
+
+
+def test_a_grammar_that_llguidance_rejects_never_reaches_the_engine(monkeypatch):
+    monkeypatch.setattr("tidegate.chat.grammar._literal", lambda text: '"\x7f"')
+    with pytest.raises(TidegateError, match="tools cannot be enforced"):
+        answer_grammar(Chat.read({"messages": [], **REQUIRED}).conversation(), {})
 
 
 @pytest.mark.parametrize("seed", range(5))

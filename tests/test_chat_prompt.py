@@ -1,6 +1,8 @@
 """From a client's messages to the engine's request."""
 
+import itertools
 import json
+import re
 
 import pytest
 
@@ -261,6 +263,133 @@ def test_a_calls_id_restores_its_reasoning_after_the_history_was_pruned(frontend
 def test_a_last_assistant_message_can_be_continued(frontend):
     body = MessagesBody.read({"messages": [user("Hi."), {"role": "assistant", "content": "Well,"}]})
     assert frontend.render(body.conversation()).endswith("</user>\n<assistant><think></think>Well,")
+
+
+@pytest.mark.parametrize(
+    ("said", "thinking", "ending", "reasons"),
+    [
+        ({"content": "Use <think> to"}, True, "<think></think>Use <think> to", False),
+        ({"content": "Use <think> to"}, False, "</think>Use <think> to", False),
+        ({"content": "<think>Done.</think>"}, True, "<think>Done.</think>", False),
+        ({"reasoning": "So far"}, True, "<think>So far", True),
+        ({"content": "<think>So far"}, True, "<think>So far", True),
+        ({}, True, "<think>", True),
+    ],
+)
+def test_a_continuation_goes_on_where_the_message_stopped(frontend, said, thinking, ending, reasons):
+    messages = [user("Hi."), {"role": "assistant", **said}]
+    fields = {"continue_final_message": True, "enable_thinking": thinking}
+    reply = frontend.chat(conversation(messages, **fields), Options())
+    reply.add(Token(0, frontend.vocabulary.encode("a", add_bos=False)[0], Finish.LENGTH))
+    assert frontend.vocabulary.decode(reply.request.prompt).endswith(f"<assistant>{ending}")
+    assert (reply.reasoning, reply.text) == (("a", "") if reasons else ("", "a"))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"response_format": {"type": "json_object"}}, {"tools": TOOLS, "tool_choice": "required"}]
+)
+def test_under_a_grammar_only_reasoning_can_be_continued(frontend, fields):
+    fields = fields | {"continue_final_message": True}
+    with pytest.raises(TidegateError, match="cannot be continued"):
+        request_for(frontend, [user("Hi."), {"role": "assistant", "content": '{"a":'}], **fields)
+    assert request_for(frontend, [user("Hi."), {"role": "assistant", "reasoning": "So"}], **fields).steering.grammar
+
+
+@pytest.mark.parametrize(
+    ("calls", "results", "order"),
+    [("aba", "aba", "012"), ("aba", "baa", "102"), ("ab", "?b", "01"), ("ab", "?ba", "210"), ("aba", "a ba", "023")],
+)
+def test_results_follow_their_calls_when_ids_repeat_or_match_nothing(frontend, calls, results, order):
+    messages = [{"role": "assistant", "tool_calls": [grep(call_id, "{}") for call_id in calls]}]
+    for index, call_id in enumerate(results):
+        result = {"role": "tool", "tool_call_id": call_id, "content": str(index)}
+        messages.append(user("Wait.") if call_id == " " else result)
+    assert "".join(re.findall(r"<tool_response>(\d)", frontend.render(conversation(messages)))) == order
+
+
+def on_every_route(parts):
+    """As a tool's result, and as the user's newest message."""
+    return [
+        conversation([{"role": "tool", "content": parts}]),
+        MessagesBody.read({"messages": [user([{"type": "tool_result", "content": parts}])]}).conversation(),
+        ResponsesBody.read({"input": [{"type": "function_call_output", "output": parts}]}).conversation(),
+    ], [
+        conversation([user(parts)]),
+        MessagesBody.read({"messages": [user(parts)]}).conversation(),
+        ResponsesBody.read({"input": [user(parts)]}).conversation(),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("part", "shown"),
+    [
+        ({"type": "file", "name": "a.py", "url": "https://example.com/a.py"}, None),
+        ({"type": "image", "name": "logo.png"}, None),
+        ({"type": "text", "name": "notes.txt"}, None),
+        ({"type": 7, "id": 1, "text": ["a"]}, None),
+        ({"text": "Hello.", "author": "Ann"}, None),
+        ({"type": "markdown", "text": "# A", "cache_control": {}}, "# A"),
+        ({"type": "search_result", "title": "T", "source": "S", "content": [{"type": "text", "text": "B"}]}, "T\nS\nB"),
+        ({"type": "document", "title": "T", "source": {"type": "content", "content": "B"}}, "T\nB"),
+    ],
+)
+def test_a_part_that_is_no_medium_is_read_as_its_text_or_json(frontend, part, shown):
+    for sent in itertools.chain(*on_every_route([part])):
+        assert f">{shown or json.dumps(part)}</" in frontend.render(sent)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        IMAGE,
+        {"type": "input_audio", "input_audio": {"data": "AAAA"}},
+        {"type": "file", "file": {"file_data": "AAAA"}},
+        {"type": "input_file", "file_id": "AAAA"},
+        {"type": "document", "source": {"type": "base64", "data": "AAAA"}},
+    ],
+)
+def test_a_medium_is_noted_or_refused_on_every_route(frontend, part):
+    results, questions = on_every_route([part])
+    assert all(f">[{part['type']} left out" in frontend.render(sent) for sent in results)
+    for sent in questions:
+        with pytest.raises(TidegateError, match=part["type"]):
+            frontend.render(sent)
+
+
+def test_anthropics_tool_blocks_are_readable_on_the_chat_route(frontend):
+    use = {"type": "tool_use", "id": "1", "name": "grep", "input": {"pattern": "a"}}
+    result = {"type": "tool_result", "content": [{"type": "text", "text": "Found."}, IMAGE], "cache_control": {}}
+    prompt = frontend.render(conversation([{"role": "assistant", "content": [use]}, user([result])]))
+    assert all(text in prompt for text in (json.dumps(use), "Found.", "image_url left out"))
+    assert not any(text in prompt for text in ("AAAA", "cache_control"))
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "compaction", "encrypted_content": "AAAA", "summary": "Kept."},
+        {"type": "compaction", "encrypted_content": "Kept. In plain words."},
+        {"type": "mcp_list_tools", "tools": [{"name": "far", "description": "Kept.", "input_schema": {}}]},
+        {"type": "mcp_approval_response", "approve": False, "reason": "Kept."},
+        {"type": "configuration_update", "tools": {"note": "Kept."}},
+        {"type": "mcp_call", "id": "m", "name": "far", "arguments": "{}", "output": "Kept."},
+        {"type": "apply_patch_call", "call_id": "p", "operation": {"diff": "Kept."}},
+        {"type": "image_generation_call", "action": "edit", "revised_prompt": "Kept.", "result": "AAAA"},
+        {"type": "shell_call_output", "output": [{"stdout": "Kept."}]},
+        {"type": "program_output", "result": "Kept."},
+    ],
+    ids=lambda item: item["type"],
+)
+def test_another_servers_items_are_replayed_with_their_text(frontend, item):
+    sent = ResponsesBody.read({"input": [user("Go."), item, user("More.")]}).conversation()
+    prompt = frontend.render(sent)
+    assert ("Kept." in prompt, "AAAA" in prompt, sent.tools) == (True, False, [])
+
+
+def test_another_servers_item_does_not_split_a_turn_of_calls():
+    first, second = ({"type": "function_call", "call_id": call_id, "name": "grep"} for call_id in "12")
+    messages = ResponsesBody.read({"input": [first, {"type": "mcp_approval_request"}, second]}).conversation().messages
+    assert [len(message.calls) for message in messages] == [0, 2]
 
 
 def test_a_limit_is_lowered_to_fit_but_a_prompt_is_never_cut(folder):

@@ -77,13 +77,10 @@ class Frontend:
 
     def chat(self, conversation: Conversation, options: Options) -> Reply:
         options = options.over(self._defaults.options)
-        rendered, trail = self._render(conversation)
+        rendered, trail, in_reasoning = self._render(conversation)
         self._refuse_far_too_long(rendered)
         prompt, marks = self.vocabulary.encode_chat(rendered)
         request = replace(self._request(prompt, options), marks=tuple(marks))
-
-        # The prompt alone says whether the reply starts inside reasoning; no flag is consulted a second time.
-        in_reasoning = self._thinks and rendered.rfind(THINK_END) < max(rendered.rfind(THINK), rendered.rfind(TURN))
         request = replace(request, steering=self._steering(conversation, options, request.max_tokens, in_reasoning))
         tools = {tool.full_name: tool.parameters or {} for tool in conversation.tools}
         if conversation.tool_choice.mode == "none":
@@ -106,8 +103,8 @@ class Frontend:
     def tokenize(self, conversation: Conversation) -> list[int]:
         return self.vocabulary.encode_chat(self._render(conversation)[0])[0]
 
-    def _render(self, conversation: Conversation) -> tuple[str, bytes]:
-        """The prompt, with the client's text quoted, and the conversation's fingerprint."""
+    def _render(self, conversation: Conversation) -> tuple[str, bytes, bool]:
+        """The prompt, with the client's text quoted; the conversation's fingerprint; whether it ends in reasoning."""
         if self._template is None:
             raise TidegateError("This checkpoint has no chat template; use completions, or give --chat-template.")
         self._check(conversation)
@@ -129,11 +126,18 @@ class Frontend:
         rendered = self._template.render(variables)
         if rendered.endswith(THINK) and _lost_its_reasoning(messages):
             warn_once("A client sent earlier turns without their reasoning. The model may stop thinking.")
-        if unfinished is not None:
-            if rendered.endswith(THINK):
-                rendered += quoted(unfinished.reasoning) + THINK_END * bool(unfinished.content)
-            rendered += quoted(unfinished.content)
-        return rendered, trail
+        # The template's output says where the reply starts: no flag is consulted again, and no text can mislead.
+        in_reasoning = self._thinks and rendered.rfind(THINK_END) < max(rendered.rfind(THINK), rendered.rfind(TURN))
+        if unfinished is None:
+            return rendered, trail, in_reasoning
+        reasoning, content = unfinished.reasoning, unfinished.content
+        if self._thinks and _is_open_thought(content):
+            reasoning += content.lstrip().removeprefix(THINK)
+            return rendered + THINK * (not in_reasoning) + quoted(reasoning), trail, True
+        has_closed = bool(conversation.messages[-1].content)  # as it was sent, with any reasoning in tags
+        if in_reasoning:
+            rendered += quoted(reasoning) + THINK_END * has_closed
+        return rendered + quoted(content), trail, in_reasoning and not has_closed
 
     def _check(self, conversation: Conversation) -> None:
         messages, choice = conversation.messages, conversation.tool_choice
@@ -181,6 +185,16 @@ class Frontend:
         grammar = answer_grammar(conversation, self.vocabulary.added)
         if grammar is not None and options.ignore_eos:
             raise TidegateError("ignore_eos cannot be combined with a forced tool call or a response format.")
+        if (
+            grammar is not None
+            and conversation.ending == "continue"
+            and not reasons
+            and conversation.messages[-1].content
+        ):
+            # The grammar would start a second answer in the middle of the first.
+            raise TidegateError(
+                "A message cannot be continued under a forced tool call or a response format; drop one."
+            )
         budget = _thinking_budget(options, limit) if reasons else None
         if grammar is None and budget is None:
             return None
@@ -194,6 +208,10 @@ def _thinking_budget(options: Options, limit: int) -> int | None:
     if options.max_tokens not in (None, -1) and limit // 4 >= LEAST_ANSWER_ROOM and not options.ignore_eos:
         budgets.append(limit - min(limit // 4, MOST_ANSWER_ROOM))
     return min(budgets, default=None)
+
+
+def _is_open_thought(content: str) -> bool:
+    return content.lstrip().startswith(THINK) and THINK_END not in content
 
 
 def _lost_its_reasoning(messages: list[Message]) -> bool:

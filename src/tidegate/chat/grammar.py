@@ -2,13 +2,22 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from llguidance import LLMatcher
 
-from tidegate.chat.arguments import argument_types
 from tidegate.chat.conversation import Conversation, Tool
 from tidegate.chat.markup import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
+from tidegate.chat.parts import as_text
+from tidegate.chat.schema import (
+    COMBINERS,
+    Schema,
+    Variant,
+    choices_of,
+    keys_of,
+    object_variants,
+    property_variants,
+    types_of,
+)
 from tidegate.errors import TidegateError
 
 _COUNTED_KEYS = 64  # a rule's parameter has this many bits, one for each key that has been written
@@ -25,7 +34,7 @@ def answer_grammar(conversation: Conversation, added: Mapping[str, int]) -> str 
     if choice.mode == "required":
         rules = ["start: gap calls"]
     elif schema is not None:
-        if problem := _problem(answer := _json(schema)):
+        if problem := _problem(f"start: {(answer := _json(schema))}"):
             raise TidegateError(f"The JSON schema of the response format cannot be enforced: {problem}")
         rules = ["start: gap (answer | calls)" if tools else "start: gap answer", f"answer: {answer}"]
     elif tools and choice.names is not None:
@@ -40,56 +49,66 @@ def answer_grammar(conversation: Conversation, added: Mapping[str, int]) -> str 
             f"text[lazy]: /(?s:.*)/ {_literal(VALUE_END)}",
             *(rule for index, tool in enumerate(tools) for rule in _tool_rules(f"tool{index}", tool)),
         ]
-    return "\n".join([*rules, r'gap: "\n"?'])
+    grammar = "\n".join([*rules, r'gap: "\n"?'])
+    if tools and (problem := _problem(grammar)):
+        raise TidegateError(f"The schemas of the tools cannot be enforced; simplify them: {problem}")
+    return grammar
 
 
 def _tool_rules(rule: str, tool: Tool) -> list[str]:
-    """The keys come in any order, each at most once, and the call cannot close until the required ones are there."""
-    parameters = tool.parameters or {}
-    properties = given if isinstance(given := parameters.get("properties"), dict) else {}
-    listed = given if isinstance(given := parameters.get("required"), list) else []
-    required = list(dict.fromkeys(key for key in listed if isinstance(key, str)))
-    keys = required + [key for key in properties if key not in required]
+    root = tool.parameters or {}
+    variants = {f"{rule}_way{index}": variant for index, variant in enumerate(object_variants(root))}
+    return [
+        f"{rule}: {_literal(tool.full_name)} gap ({' | '.join(variants)})",
+        *(line for name, variant in variants.items() for line in _argument_rules(name, root, variant)),
+    ]
 
+
+def _argument_rules(rule: str, root: Schema, owner: Variant) -> list[str]:
+    """The keys come in any order, each at most once, and the call cannot close until the required ones are there."""
+    required, optional = keys_of(owner)
     ways = [f'"" %if is_ones([0:{min(len(required), _COUNTED_KEYS)}])' if required else '""']
     values = []
-    for bit, key in enumerate(keys):
+    for bit, key in enumerate(required + optional):
         argument = f"{_literal(KEY + key + KEY_END)} gap {_literal(VALUE)} {rule}_value{bit} gap {rule}_rest"
         ways.append(f"{argument}::set_bit({bit}) %if bit_clear({bit})" if bit < _COUNTED_KEYS else f"{argument}::_")
-        values.append(f"{rule}_value{bit}: {_value(parameters, key, properties.get(key))}")
-    if keys:
-        rest = f"{rule}_rest::_: " + "\n  | ".join(ways)
-        return [f"{rule}: {_literal(tool.full_name)} gap {rule}_rest::0", rest, *values]
-    is_open = "properties" not in parameters and parameters.keys() - {"type"}
-    free = f"({_literal(KEY)} /[^<]+/ {_literal(KEY_END)} gap {_literal(VALUE)} text gap)*" if is_open else ""
-    return [f"{rule}: {_literal(tool.full_name)} gap {free}"]
+        values.append(f"{rule}_value{bit}: {_value(root, property_variants(root, owner, key))}")
+    if values:
+        return [f"{rule}: {rule}_rest::0", f"{rule}_rest::_: " + "\n  | ".join(ways), *values]
+    words = {word for part in owner for word in part}
+    free = f"({_literal(KEY)} /[^<]+/ {_literal(KEY_END)} gap {_literal(VALUE)} text gap)*"
+    return [f"{rule}: " + (free if "properties" not in words and words - {"type"} else '""')]
 
 
-def _value(parameters: dict[str, Any], key: str, schema: Any) -> str:
-    types = argument_types(parameters, key)
-    schema = schema if isinstance(schema, dict) else {}
-    choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(choices, list) and choices:
-        spellings = (item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in choices)
-        return " | ".join(_literal(spelling + VALUE_END) for spelling in spellings)
-    if types is None or "string" in types:
-        return "text"
-    definitions = {word: parameters[word] for word in ("$defs", "definitions") if word in parameters}
+def _value(root: Schema, variants: list[Variant]) -> str:
+    ways = [way for variant in variants for way in _spellings(root, variant)]
+    return "text" if not ways or "text" in ways else " | ".join(dict.fromkeys(ways))
+
+
+def _spellings(root: Schema, variant: Variant) -> list[str]:
+    if (choices := choices_of(variant)) is not None:
+        return [_literal(as_text(choice) + VALUE_END) for choice in choices]
+    if (types := types_of(variant)) is None or "string" in types:
+        return ["text"]
+    if not types:
+        return []
+    definitions = {word: root[word] for word in ("$defs", "definitions") if word in root}
+    parts = [plain for part in variant if (plain := {word: part[word] for word in part if word not in COMBINERS})]
     # One tool with a schema that llguidance cannot follow must not fail every request: it is held to its types.
-    for candidate in (definitions | schema, {"type": sorted(types)}):
-        if not _problem(value := _json(candidate)):
-            return f"{value} {_literal(VALUE_END)}"
-    return "text"
+    for candidate in (definitions | (parts[0] if len(parts) == 1 else {"allOf": parts}), {"type": sorted(types)}):
+        if not _problem(f"start: {(value := _json(candidate))}"):
+            return [f"{value} {_literal(VALUE_END)}"]
+    return ["text"]
 
 
-def _json(schema: dict[str, Any]) -> str:
+def _json(schema: Schema) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """JSON leaves one control character as it is, and llguidance accepts none."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _problem(expression: str) -> str:
-    lines = LLMatcher.validate_grammar(f"start: {expression}").splitlines()
-    return lines[0] if lines else ""
+def _problem(grammar: str) -> str:
+    return LLMatcher.validate_grammar(grammar).partition("\n")[0]

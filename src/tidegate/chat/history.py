@@ -5,6 +5,7 @@ Oddities are repaired rather than refused: the client replays them on every turn
 
 import contextlib
 import itertools
+from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
@@ -19,15 +20,36 @@ from tidegate.errors import TidegateError
 def repair(messages: list[Message]) -> list[Message]:
     _refuse_new_attachment(messages)
     repaired: list[Message] = []
+    unanswered: list[str] = []
     for is_result, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
         if is_result:
-            # The template shows no ids, so order alone ties a result to its call.
-            calls = next((message.calls for message in reversed(repaired) if message.role == "assistant"), ())
-            order = {call.id: index for index, call in enumerate(calls)}
-            repaired += sorted(run, key=lambda result: order.get(result.call_id or "", len(order)))
+            results, unanswered = _in_call_order(list(run), unanswered)
+            repaired += results
         else:
-            repaired += map(_with_reasoning_apart, run)
+            for message in run:
+                repaired.append(_with_reasoning_apart(message))
+                if message.role == "assistant":
+                    unanswered = [call.id for call in message.calls]
     return repaired
+
+
+def _in_call_order(results: list[Message], call_ids: list[str]) -> tuple[list[Message], list[str]]:
+    """The template shows no ids, so order alone ties a result to its call. Also gives the calls that still wait.
+
+    Ids may repeat, and a result that names no call answers the first one that has no result of its own.
+    """
+    known = set(call_ids)
+    queues: defaultdict[str | None, deque[int]] = defaultdict(deque)
+    for index, result in enumerate(results):
+        queues[result.call_id if result.call_id in known else None].append(index)
+    order, unanswered = [], []
+    for call_id in call_ids:
+        if queue := queues[call_id] or queues[None]:
+            order.append(queue.popleft())
+        else:
+            unanswered.append(call_id)
+    order += sorted(itertools.chain(*queues.values()))
+    return [results[index] for index in order], unanswered
 
 
 def _refuse_new_attachment(messages: list[Message]) -> None:

@@ -1,15 +1,14 @@
 """Messages and tools in OpenAI's chat format, and the parts of it that the other protocols share."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from tidegate.chat.conversation import Call, Conversation, Message, Mode, Role, Tool, ToolChoice, qualified
 from tidegate.chat.options import Fields
+from tidegate.chat.parts import Content, Json, as_text, message_of, readable
 from tidegate.errors import TidegateError
 
-Json = dict[str, Any]
 ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -18,46 +17,12 @@ ROLES: dict[str, Role] = {
     "tool": "tool",
 }
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
-_TEXT_PARTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
-_THOUGHT_PARTS = {"thinking", "reasoning", "redacted_thinking"}
-
-
-class Part(Fields):
-    type: str = "text"
-    text: str = ""
-    refusal: str = ""
-    thinking: str = ""
-
-
-Content = str | list[Part]
-
-
-def message_of(role: Role, content: Content, call_id: str | None = None) -> Message:
-    """Text parts are joined by newlines. Any other part leaves a note, so that the model knows that it was there."""
-    if isinstance(content, str):
-        return Message(role, content, call_id=call_id)
-    texts, thoughts, attachments = [], [], []
-    for part in content:
-        if part.type in _TEXT_PARTS:
-            texts.append(part.text or part.refusal)
-        elif part.type in _THOUGHT_PARTS and role == "assistant":
-            thoughts.append(part.thinking or part.text)
-        else:
-            attachments.append(part.type)
-            texts.append(f"[{part.type} left out: this model reads only text]")
-    text, reasoning = ("\n".join(filter(None, pieces)) for pieces in (texts, thoughts))
-    return Message(role, text, reasoning, call_id=call_id, attachments=tuple(attachments))
 
 
 def role_of(name: str, where: str) -> Role:
     if name not in ROLES:
         raise TidegateError(f"{where}: the role {name!r} is unknown; use one of {', '.join(ROLES)}.")
     return ROLES[name]
-
-
-def as_text(value: Any) -> str:
-    """Some clients send a call's arguments, or its result, already decoded."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Function(Fields):
@@ -166,14 +131,19 @@ class _ToolCall(Fields):
         return Call(self.id, self.function.name, as_text(self.function.arguments))
 
 
+class _Thought(Fields):
+    text: str = ""
+    thinking: str = ""
+
+
 class _ChatMessage(Fields):
     role: str
     content: Content = ""
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    reasoning_details: list[Part] = Field(default=[])
-    thinking_blocks: list[Part] = Field(default=[])
+    reasoning_details: list[_Thought] = Field(default=[])
+    thinking_blocks: list[_Thought] = Field(default=[])
     tool_calls: list[_ToolCall] = Field(default=[])
     function_call: _Called | None = None
     tool_call_id: str | None = None
@@ -187,7 +157,7 @@ class _ChatMessage(Fields):
             return content
         if isinstance(content, dict) and content.get("type") == "text":
             return [content]
-        return as_text(content)
+        return readable(content)
 
     def message(self, where: str) -> Message:
         role = role_of("tool" if self.role == "function" else self.role, where)

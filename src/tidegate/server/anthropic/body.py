@@ -9,7 +9,8 @@ from pydantic import Field
 from tidegate.chat.conversation import Call, Conversation, Message, Tool, ToolChoice
 from tidegate.chat.frontend import warn_once
 from tidegate.chat.options import Fields, Options
-from tidegate.chat.wire import Content, Effort, Json, Part, ResponseFormat, as_text, message_of, role_of
+from tidegate.chat.parts import Content, Json, Part, as_text, message_of, readable
+from tidegate.chat.wire import Effort, ResponseFormat, role_of
 from tidegate.errors import TidegateError
 
 # Claude Code stamps this line anew for every request, which would defeat the prefix cache.
@@ -17,27 +18,17 @@ _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 
 
 class _Block(Part):
+    own_kinds = (*Part.own_kinds, "tool_use", "tool_result")
     id: str = ""
     name: str = ""
     input: object = Field(default={})
     tool_use_id: str | None = None
-    content: "str | list[_Block] | Json" = ""
-    tool_name: str = ""
+    content: Content | Json = ""
     is_error: bool = False
-    source: Json | str = ""
-
-    def part(self) -> Part:
-        """A document of plain text is text, and so is what a search for tools found."""
-        if self.type == "tool_reference":
-            return Part(text=f"Available tool: {self.tool_name}")
-        if isinstance(self.source, dict) and self.source.get("type") == "text":
-            return Part(text=str(self.source.get("data", "")))
-        return self
 
     def result(self) -> Message:
-        content = self.content
-        parts: Content = [block.part() for block in content] if isinstance(content, list) else as_text(content)
-        result = message_of("tool", parts, self.tool_use_id)
+        content = readable(self.content) if isinstance(self.content, dict) else self.content
+        result = message_of("tool", content, self.tool_use_id)
         return replace(result, content="Error") if self.is_error and not result.content else result
 
 
@@ -54,7 +45,7 @@ class _Turn(Fields):
         uses = [block for block in self.content if block.type == "tool_use"]
         if uses and role != "assistant":
             raise TidegateError(f"{where}: only the assistant's turns can hold a tool_use.")
-        rest = [block.part() for block in self.content if block.type not in ("tool_result", "tool_use")]
+        rest: list[Part] = [block for block in self.content if block.type not in ("tool_result", "tool_use")]
         calls = tuple(Call(use.id, use.name, as_text(use.input)) for use in uses)
         return results if results and not rest else [*results, replace(message_of(role, rest), calls=calls)]
 

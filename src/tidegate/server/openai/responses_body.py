@@ -10,21 +10,13 @@ from pydantic import Field
 from tidegate.chat.conversation import Call, Conversation, Message, Tool, qualified
 from tidegate.chat.frontend import warn_once
 from tidegate.chat.options import Fields, Options
-from tidegate.chat.wire import (
-    Content,
-    Effort,
-    Json,
-    Part,
-    ResponseFormat,
-    as_text,
-    message_of,
-    role_of,
-    tool_choice_of,
-    unwrap,
-)
+from tidegate.chat.parts import Content, Json, Part, as_text, message_of, note, readable
+from tidegate.chat.wire import Effort, ResponseFormat, role_of, tool_choice_of, unwrap
 from tidegate.errors import TidegateError
 
 _SEAL = "tidegate:"
+_BOOKKEEPING = {"type", "id", "call_id", "status", "name", "namespace", "caller", "execution"}
+_RESULTS = ("output", "outputs", "result", "results", "error")  # a hosted tool's call holds its own
 
 
 def seal(reasoning: str) -> str:
@@ -41,34 +33,48 @@ def _unseal(sealed: str) -> str:
 
 
 class _Item(Fields):
-    type: str = "message"
     role: str = ""
     content: Content = ""
     summary: list[Part] = Field(default=[])
     encrypted_content: str = ""
+
+
+class _ToolItem(Fields):
+    type: str
+    id: str = ""
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: Any = None
     action: Any = None  # a hosted tool's arguments
-    input: str = ""
-    output: Content | Json = ""
-    tools: list[Json] = Field(default=[])
+    input: Any = ""
+    output: Any = None
 
-    def message(self, where: str) -> Message:
-        if self.type == "message":
-            return message_of(role_of(self.role, where), self.content)
-        if self.type == "reasoning":
-            text, summary = (message_of("assistant", parts).content for parts in (self.content, self.summary))
-            return Message("assistant", reasoning=text or _unseal(self.encrypted_content) or summary)
-        if self.type.endswith("_call"):
-            name = qualified(self.namespace, self.name or self.type.removesuffix("_call"))
-            arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments or self.action
-            return Message("assistant", calls=(Call(self.call_id, name, as_text(arguments)),))
-        if self.type.endswith("_output"):
-            output = as_text(self.output) if isinstance(self.output, dict) else self.output
-            return message_of("tool", output, self.call_id)
-        raise TidegateError(f"{where}: items of type {self.type!r} are not supported; send the history in full.")
+    def call(self, details: Json) -> list[Message]:
+        call_id = self.call_id or self.id
+        name = qualified(self.namespace, self.name or self.type.removesuffix("_call"))
+        results = {key: details[key] for key in _RESULTS if key in details}
+        if self.type == "image_generation_call" and "result" in results:
+            results["result"] = note("image")
+        if self.type == "custom_tool_call":
+            arguments = {"input": self.input}
+        elif self.type == "function_call":
+            arguments = self.arguments
+        else:
+            rest = {key: value for key, value in details.items() if key not in results}
+            arguments = self.arguments or (self.action if isinstance(self.action, dict) else rest)
+        made = Message("assistant", calls=(Call(call_id, name, as_text(arguments)),))
+        return [made, self.result(results)] if results else [made]
+
+    def result(self, details: Json) -> Message:
+        """Output is text or parts; a hosted tool may have fields of its own instead."""
+        output = details if self.output is None or "error" in details else self.output
+        parts = [Part.read(part, "output") for part in output] if isinstance(output, list) else None
+        return message_of("tool", parts or (readable(output) if details else ""), self.call_id or self.id)
+
+
+class _ToolList(Fields):
+    tools: list[Json] = Field(default=[])
 
 
 class _Namespace(Fields):
@@ -82,7 +88,7 @@ class _TextFormat(Fields):
 
 
 class Body(Options):
-    input: str | list[_Item]
+    input: str | list[Json]
     instructions: str | None = None
     tools: list[Json] = Field(default=[])
     tool_choice: str | Json = "auto"
@@ -96,12 +102,19 @@ class Body(Options):
     stream: bool = False
 
     def conversation(self) -> Conversation:
-        items = [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         messages = [] if self.instructions is None else [Message("system", self.instructions)]
+        declared = list(self.tools)
         for index, item in enumerate(items):
-            if item.type != "additional_tools":
-                _append(messages, item.message(f"input.{index}"))
-        declared = self.tools + [tool for item in items for tool in item.tools]
+            kind, where = as_text(item.get("type") or "message"), f"input.{index}"
+            # The first stands for text that is stored elsewhere; the second asks for what cannot be given.
+            if kind == "item_reference" or (kind == "compaction_trigger" and index == len(items) - 1):
+                raise TidegateError(f"{where}: items of type {kind!r} are not supported; send the history in full.")
+            if kind in ("additional_tools", "tool_search_output"):
+                declared += _ToolList.read(item, where).tools
+                item = item | {"tools": None}
+            if kind != "additional_tools":
+                _add_item(messages, kind, item, where)
         return Conversation(
             messages=messages,
             tools=[tool for index, entry in enumerate(declared) for tool in _tools(entry, f"tools.{index}")],
@@ -110,6 +123,27 @@ class Body(Options):
             thinking=self.reasoning.thinking,
             template_arguments=self.chat_template_kwargs,
         )
+
+
+def _add_item(messages: list[Message], kind: str, item: Json, where: str) -> None:
+    details = {key: value for key, value in item.items() if key not in _BOOKKEEPING and value is not None}
+    if kind == "message":
+        said = _Item.read(item, where)
+        _append(messages, message_of(role_of(said.role, where), said.content))
+    elif kind == "reasoning":
+        said = _Item.read(item, where)
+        text, summary = (message_of("assistant", parts).content for parts in (said.content, said.summary))
+        _append(messages, Message("assistant", reasoning=text or _unseal(said.encrypted_content) or summary))
+    elif kind.endswith("_call"):
+        for message in _ToolItem.read(item, where).call(details):
+            _append(messages, message)
+    elif kind.endswith("_output"):
+        messages.append(_ToolItem.read(item, where).result(details))
+    else:
+        # Another server made it, and the client cannot take it out. It must not come between a call and its result.
+        in_turn = bool(messages and messages[-1].calls)
+        shown = {key: value for key, value in item.items() if key != "id" and value is not None}
+        messages.insert(len(messages) - in_turn, Message("user", readable(shown)))
 
 
 def _append(messages: list[Message], item: Message) -> None:
