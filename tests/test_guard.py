@@ -77,10 +77,10 @@ def test_giving_back_frees_idle_pages_and_spares_a_running_request(tmp_path):
     engine, prompt = engine_for(write_chat_model(tmp_path)), prompt_of(300)
     (expected,) = replies(engine, [prompt], 4)
     assert engine.pages.device_bytes
-    written = engine.pool.count_nonzero()
+    written = engine.pages._pool.count_nonzero()
     engine.give_back()
     assert engine.pages.device_bytes == 0
-    assert engine.pool.count_nonzero() < written / 20  # discarded memory reads as zeros
+    assert engine.pages._pool.count_nonzero() < written / 20  # discarded memory reads as zeros
 
     step = engine.step
     engine.step = lambda: engine.give_back() or step()
@@ -107,7 +107,7 @@ def test_a_server_gives_back_then_refuses_then_stops(tmp_path, set_available):
         eventually((folder / "gave-back").exists)
         assert server.chat("Hi").is_success
         set_available(600)
-        eventually(lambda: server.chat("Hi").is_server_error)
+        eventually(lambda: server.chat("Hi").status_code == 503)
         assert "600 MiB is available and the floor is 512 MiB); try again" in server.chat("Hi").text
         set_available(2000)
         eventually(lambda: server.chat("Hi").is_success)

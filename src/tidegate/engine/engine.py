@@ -11,6 +11,7 @@ from tidegate.engine.scheduler import Scheduler
 from tidegate.engine.sequence import Batch, Sequence
 from tidegate.errors import TidegateError
 from tidegate.memory.experts import RoutedExperts
+from tidegate.memory.guard import trim_heap
 from tidegate.memory.page_store import PageStore
 from tidegate.memory.plan import Plan
 
@@ -85,6 +86,11 @@ class Engine:
             self.sampler.admit(sequence)
         self._flight = Flight(batch, self.sampler.sample(batch.sampling) if batch.sampling else None)
         return events if self.overlaps else events + self._land()
+
+    def give_back(self) -> None:
+        """Returns what memory it can to the system, between steps."""
+        self.pages.give_back()
+        trim_heap()
 
     def close(self) -> None:
         for request_id in list(self._sequences):

@@ -1,7 +1,6 @@
 """From settings to an engine that is ready to answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -19,7 +18,6 @@ from tidegate.engine.weights import build_decoder
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import FEW_ROWS
 from tidegate.memory.expert_store import ExpertStore
-from tidegate.memory.guard import discard, trim_heap
 from tidegate.memory.loader import Loader
 from tidegate.memory.page_folder import PageFolder
 from tidegate.memory.page_store import PageStore
@@ -30,21 +28,7 @@ Announce = Callable[[str], None]
 Progress = Callable[[int, int], None]
 
 
-@dataclass(kw_only=True)
-class LoadedEngine(Engine):
-    slabs: Slabs
-    pool: torch.Tensor
-
-    def give_back(self) -> None:
-        """Returns what it can to the system, between steps. A GPU's pool and pinned memory stay taken."""
-        if not self.pool.is_cuda:
-            self.pages.clear_idle()
-            size = self.slabs.slab_bytes
-            discard((self.pool.data_ptr() + slab * size, size) for slab in self.slabs.idle)
-        trim_heap()
-
-
-def load_engine(settings: Settings, announce: Announce, progress: Progress) -> LoadedEngine:
+def load_engine(settings: Settings, announce: Announce, progress: Progress) -> Engine:
     """`announce` gets the memory plan, a line at a time, and `progress` the bytes read and to be read."""
     backend = choose_backend(settings)
     engine = build_engine(settings, backend, announce, progress)
@@ -66,7 +50,7 @@ def choose_backend(settings: Settings) -> Backend:
     return GpuBackend(settings, gpu, is_unified=bool(torch.cuda.get_device_properties(gpu.torch_device).is_integrated))
 
 
-def build_engine(settings: Settings, backend: Backend, announce: Announce, progress: Progress) -> LoadedEngine:
+def build_engine(settings: Settings, backend: Backend, announce: Announce, progress: Progress) -> Engine:
     torch.set_num_threads(1)  # its threads would spin on the cores that the native ones need
     footprint = settings.footprint(read_model(settings.model))
     stored, device = footprint.model, backend.device
@@ -86,7 +70,7 @@ def build_engine(settings: Settings, backend: Backend, announce: Announce, progr
     pages = PageStore(device, plan, slabs, pool, host_pool, folder, vacate=experts.settle)
     paging = Paging(pages, stored.config.window, stored.fingerprint() + settings.kv_type.value.encode())
     runner = Runner(device, backend.ops, model, experts, plan, slabs, pool, settings.max_sequences)
-    return LoadedEngine(
+    return Engine(
         plan,
         Scheduler(paging, settings.max_sequences, plan.chunk_tokens),
         pages,
@@ -96,8 +80,6 @@ def build_engine(settings: Settings, backend: Backend, announce: Announce, progr
         Guides(settings.model, stored.config.vocab),
         overlaps=device.is_gpu,
         close_backend=backend.close,
-        slabs=slabs,
-        pool=pool,
     )
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from tidegate.kernels.device import Device
+from tidegate.memory.guard import discard
 from tidegate.memory.page_folder import PageFolder
 from tidegate.memory.plan import Plan
 from tidegate.memory.shelf import Kind, Name, Shelf
@@ -32,7 +33,7 @@ class PageStore:
         """`vacate` moves the experts out of the slabs that pages have just taken."""
         self._device, self._pool, self._host_pool, self._folder, self._vacate = device, pool, host_pool, folder, vacate
         self._page_bytes = plan.footprint.global_page_bytes, plan.footprint.window_page_bytes
-        self._displaces_experts = plan.streams_experts
+        self._slabs, self._displaces_experts = slabs, plan.streams_experts
         self._card = Shelf(slabs, self._page_bytes, 1 / 16 if plan.streams_experts else 1 / 3, self._leave_card)
         self._host = Shelf(
             Slabs(plan.slab_bytes, plan.conversation_slabs, 0), self._page_bytes, 1 / 3, self._leave_host
@@ -114,6 +115,13 @@ class PageStore:
     def clear_idle(self) -> None:
         while self._card.evict():
             pass
+
+    def give_back(self) -> None:
+        """On the CPU, returns the idle pages and slabs to the system. A GPU's pool and pinned memory stay taken."""
+        if not self._device.is_gpu:
+            self.clear_idle()
+            size = self._slabs.slab_bytes
+            discard((self._pool.data_ptr() + slab * size, size) for slab in self._slabs.idle)
 
     def yield_to_experts(self) -> None:
         """Idle pages leave the card, if experts can use the room and the host can keep them."""

@@ -49,8 +49,8 @@ def first_visible_page(position, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def apply_gate(x, gate_rows, head, dims, mask, D: tl.constexpr, GATE: tl.constexpr):
-    z = tl.load(gate_rows + (head * D + dims if GATE == "element" else head), mask, 0.0).to(tl.float32)
+def apply_gate(x, gate_rows, head, dims, D: tl.constexpr, GATE: tl.constexpr):
+    z = tl.load(gate_rows + (head * D + dims if GATE == "element" else head)).to(tl.float32)
     return x * (tl.maximum(z, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(z))))
 
 
@@ -86,7 +86,7 @@ def attend_blocks(
     mixed /= total[:, None]
     inside = tl.arange(0, BLOCK)[:, None] < count
     if GATE is not None:
-        mixed = apply_gate(mixed, gate + rows * GATE_STRIDE, head, dims, inside, D, GATE)
+        mixed = apply_gate(mixed, gate + rows * GATE_STRIDE, head, dims, D, GATE)
     tl.store(out + (rows * HEADS + head) * D + dims, mixed.to(tl.bfloat16), inside)
 
 
@@ -134,7 +134,7 @@ def merge_splits(
     parts = tl.load(partial + places[:, None] * D + dims[None, :], inside[:, None], 0.0)
     factor = 1.0
     if GATE is not None:
-        factor = apply_gate(factor, gate + row * GATE_STRIDE, head, dims, row >= 0, D, GATE)
+        factor = apply_gate(factor, gate + row * GATE_STRIDE, head, dims, D, GATE)
     weights = tl.exp2(logs - tl.max(logs))
     mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + (row * HEADS + head) * D + dims, (mixed * factor).to(tl.bfloat16))
