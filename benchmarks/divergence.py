@@ -16,7 +16,7 @@ from tidegate.engine.load import load_engine
 from tidegate.engine.scoring import logits_after_each
 from tidegate.engine.settings import Settings
 
-TEXT_TOKENS = 288
+TOPICS, TEXT_TOKENS = ("execmodel", "exceptions", "import", "types"), 384  # of Python's reference manual
 CHAT = [
     {"role": "user", "content": "My Python script reads a 20 GB log file and runs out of memory. What should I do?"},
     {
@@ -52,7 +52,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
     chat = tokenizer.apply_chat_template(CHAT, tokenize=False)
     texts = {
-        "text": tokenizer.encode(topics["execmodel"])[:TEXT_TOKENS],
+        **{topic: tokenizer.encode(topics[topic])[:TEXT_TOKENS] for topic in TOPICS},
         "chat": tokenizer.encode(chat, add_special_tokens=False),
     }
     with closing(load_engine(settings, lambda line: None, lambda done, total: None)) as engine:
@@ -64,7 +64,9 @@ def main() -> None:
         expected = [reference(torch.tensor([tokens])).logits[0].double().log_softmax(1) for tokens in texts.values()]
     for name, theirs, ours in zip(texts, expected, actual, strict=True):
         report(name, theirs, ours)
-    report("both", torch.cat(expected), torch.cat(actual))
+    reply = len(tokenizer.encode(tokenizer.apply_chat_template(CHAT[:1], tokenize=False), add_special_tokens=False))
+    report("chat, from its first reply on", expected[-1][reply:], actual[-1][reply:])
+    report("all", torch.cat(expected), torch.cat(actual))
 
 
 if __name__ == "__main__":

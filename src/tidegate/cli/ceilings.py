@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tidegate.cli import plan as planning
+from tidegate.cli.survey import find_hardware, read_headers
 from tidegate.client.figures import Case, Ceiling
 from tidegate.engine.settings import Settings
 from tidegate.kernels.layout import KvType
@@ -15,8 +15,8 @@ AMPLE_HOST_BYTES = 2**50  # a server that is running has enough, and no bound de
 def ceilings_for(cases: list[Case], new_tokens: int, model: str, hardware: str, kv_type: KvType) -> dict[Case, Ceiling]:
     """Decode's is for a cache that never misses, at the depth of the reply's middle."""
     settings = Settings(Path(model), kv_type=kv_type)
-    preset = planning._hardware(settings, hardware, AMPLE_HOST_BYTES)
-    footprint, speeds = settings.footprint(planning._read_headers(model)), preset.speeds
+    preset = find_hardware(settings, hardware, AMPLE_HOST_BYTES)
+    footprint, speeds = settings.footprint(read_headers(model)), preset.speeds
     plan = make_plan(footprint, preset.machine, settings.wishes())
     assert speeds, "every preset has them"
 

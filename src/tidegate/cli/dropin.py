@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from tidegate.engine.settings import Settings
 from tidegate.errors import TidegateError
 
 LLAMA_SERVER_PORT = "8080"
@@ -81,6 +82,12 @@ def _cache_ram(value: str) -> list[str]:
     if value == "-1":
         raise _Unneeded("the memory plan sets the limit")
     return [f"--cache-ram={value}"]
+
+
+def _sequences(value: str) -> list[str]:
+    if int(value) > Settings.max_sequences:
+        raise _Unneeded(f"{Settings.max_sequences} requests run at once, and the others wait")
+    return [] if value == "-1" else [f"--max-sequences={value}"]
 
 
 def _object(value: object) -> dict[str, Any]:
@@ -195,7 +202,7 @@ _RULES_BY_NAMES = {
     # Computation
     "-t --threads": _renamed("--threads", automatic=("-1",)),
     "-tb --threads-batch": _unneeded("--threads covers prompts too"),
-    "-np --parallel --max-num-seqs": _renamed("--max-sequences", automatic=("-1",)),
+    "-np --parallel --max-num-seqs": _Rule(_sequences),
     "-b --batch-size -ub --ubatch-size --max-num-batched-tokens": _unneeded(_BATCHES),
     "-cb --cont-batching --enable-chunked-prefill --async-scheduling": _unneeded("it is always on", False),
     "-fa --flash-attn": _unneeded(_KERNELS, None),

@@ -1,37 +1,23 @@
 """`tidegate plan`: what `serve` would do with the same flags, from headers alone and without touching a GPU."""
 
-import csv
-import os
-import shutil
-import subprocess
-from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from tidegate.checkpoint.stored import StoredModel
 from tidegate.cli.flags import Parser, add_engine_flags, number, settings_from, token_count
+from tidegate.cli.survey import find_hardware, read_headers
 from tidegate.engine.settings import Settings
 from tidegate.errors import TidegateError
 from tidegate.memory.bounds import Bound, Speeds, decode_bound, decode_bytes, prefill_bound
-from tidegate.memory.machine import HostMemory, preset_for, presets
-from tidegate.memory.plan import GIB, MIB, Machine, Plan, describe, longest_context, make_plan, most_sequences
+from tidegate.memory.machine import presets
+from tidegate.memory.plan import GIB, Machine, Plan, describe, longest_context, make_plan, most_sequences
 
-DRIVER_BYTES = 512 * MIB  # what a process has taken of a card before it allocates anything
 DEFAULT_DEPTH = 4096
-
-
-@dataclass(frozen=True)
-class Hardware:
-    title: str
-    machine: Machine
-    speeds: Speeds | None
 
 
 def main(arguments: list[str]) -> int:
     given = vars(_parser().parse_args(arguments))
     settings = settings_from(Settings, given | {"model": Path(given["model"])})
-    hardware = _hardware(settings, given.get("hardware"), int(given["ram"] * GIB) if "ram" in given else None)
-    footprint, machine, wishes = settings.footprint(_read_headers(given["model"])), hardware.machine, settings.wishes()
+    hardware = find_hardware(settings, given.get("hardware"), int(given["ram"] * GIB) if "ram" in given else None)
+    footprint, machine, wishes = settings.footprint(read_headers(given["model"])), hardware.machine, settings.wishes()
     plan = make_plan(footprint, machine, wishes)
     if (depth := given.get("depth", min(DEFAULT_DEPTH, plan.context))) > plan.context:
         raise TidegateError(f"--depth is beyond the context of {plan.context:,} tokens; lower it, or raise -c")
@@ -48,17 +34,6 @@ def main(arguments: list[str]) -> int:
         lines.append("decode   at most this device's memory bandwidth over that; --hardware names one that is known")
     print("\n".join(lines))
     return 0
-
-
-def _read_headers(name: str) -> StoredModel:
-    from tidegate.checkpoint.hub import locate_headers
-    from tidegate.checkpoint.open import imply_model, read_model
-
-    with TemporaryDirectory(prefix="tidegate-") as scratch:
-        path = locate_headers(name, Path(scratch))
-        if (path / "config.json").exists() and not any(path.glob("*.safetensors")):
-            path /= "config.json"
-        return imply_model(path) if path.suffix == ".json" else read_model(path)
 
 
 def _free_memory(machine: Machine) -> str:
@@ -84,40 +59,6 @@ def _bounds(plan: Plan, speeds: Speeds, depth: int, streams: int) -> list[str]:
         lines.append(f"         {at_most(together)}, over {streams} streams that route independently")
     prefill = prefill_bound(footprint, speeds, depth, plan.chunk_tokens, share)
     return [*lines, f"prefill  {at_most(prefill)}, for a prompt of {depth:,}"]
-
-
-def _hardware(settings: Settings, name: str | None, host_bytes: int | None) -> Hardware:
-    preset = presets()[name] if name else None
-    if host_bytes is None:
-        host_bytes = preset.host_bytes if preset else HostMemory().available_bytes()
-    if settings.device == "cpu":
-        return Hardware("CPU", Machine(host_bytes, None), None)
-    if preset:
-        title = preset.title if preset.is_supported else f"{preset.title}, on which tidegate does not run"
-        gpu_bytes = preset.gpu_bytes
-    elif card := _installed_card():
-        title, gpu_bytes = card
-        preset = preset_for(title)
-    elif settings.device == "cuda":
-        raise TidegateError("nvidia-smi finds no GPU; name one with --hardware, or use --device cpu")
-    else:
-        return _hardware(replace(settings, device="cpu"), name, host_bytes)
-    machine = settings.machine(host_bytes, None if gpu_bytes is None else gpu_bytes - DRIVER_BYTES)
-    return Hardware(title, machine, preset.speeds if preset else None)
-
-
-def _installed_card() -> tuple[str, int | None] | None:
-    """The name and free bytes of the GPU that `serve` would use. Unified memory has no such figure."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    if first in ("", "-1") or not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", f"--id={first}", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits"]
-    result = subprocess.run(query, capture_output=True, text=True)
-    if result.returncode:
-        cause = (result.stdout + result.stderr).strip().partition("\n")[0]
-        raise TidegateError(f"nvidia-smi failed ({cause}); name a GPU with --hardware, or use --device cpu")
-    name, free_mib = next(csv.reader(result.stdout.splitlines(), skipinitialspace=True))
-    return name, int(free_mib) * MIB if free_mib.isdigit() else None
 
 
 def _parser() -> Parser:

@@ -38,7 +38,7 @@ def _row_tops(results: list[Result]) -> list[int]:
 
 
 def _draw_panel(svg: Element, left: int, name: str, results: list[Result], colours: dict[str, str]) -> None:
-    figures: list[Figure | None] = [result.figures and getattr(result.figures, name) for result in results]
+    figures: list[Figure | None] = [getattr(result.figures, name, None) for result in results]
     bounds: list[float] = [getattr(result.ceiling, name) if result.ceiling else 0 for result in results]
     scale = BARS / max(1, *bounds, *(figure.most for figure in figures if figure))
     _write(svg, left, MARGIN, PANELS[name]).set("font-weight", "bold")
