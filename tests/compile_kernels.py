@@ -69,9 +69,9 @@ def launch_attention(ops, kv_type, heads, window):
     ops.attend(ops.rotate_and_store(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
 
 
-def launch_experts(ops, format):
-    layout, any_tensor = FfnLayout(HIDDEN, WIDTH, format, format, format), torch.empty(1)
-    for tokens in (NARROW_TILE, wide_tile(ops.gpu, format)):
+def launch_experts(ops, *formats):
+    layout, any_tensor = FfnLayout(HIDDEN, WIDTH, *formats), torch.empty(1)
+    for tokens in (NARROW_TILE, wide_tile(ops.gpu, *formats)):
         space = ops.routed_space(layout, TOP_K)
         ops.routed_ffn(ops.activations(1, HIDDEN), layout, Tiles(any_tensor, any_tensor, tokens), *space)
 
@@ -82,8 +82,10 @@ def launch_everything(gpu):
     for kv_type in KvType:
         launch_attention(ops, kv_type, 48, None)
         launch_attention(ops, kv_type, 72, 512)
-    for format in Format:
-        launch_experts(ops, format)
+    launch_experts(ops, *[Format.Q4_K] * 3)
+    formats = [*Format] * 2
+    for first in range(0, len(Format), 3):  # three to a network, since each kernel takes seconds
+        launch_experts(ops, *formats[first : first + 3])
     trunk = FfnLayout(HIDDEN, WIDTH, *[Format.Q8_PLANES] * 3)
     for rows in (1, 16, 32, 40):
         x = ops.activations(rows, HIDDEN)
