@@ -22,7 +22,7 @@ from tidegate.engine.load import load_engine
 from tidegate.engine.messages import Request, Sampling, Token
 from tidegate.engine.settings import Settings
 from tidegate.kernels.gpu_device import Gpu
-from tidegate.kernels.layout import PAGE_TOKENS
+from tidegate.memory.bounds import kv_bytes_read
 from tidegate.memory.footprint import projections
 
 STEPS_PROFILED = 8
@@ -89,10 +89,8 @@ def print_kernels(work: Callable[[], object], steps: int, floors: dict[str, floa
 
 
 def decode_floors(engine: Engine, depth: int, streams: int, bandwidth: float) -> dict[str, float]:
-    footprint = engine.plan.footprint
-    positions = sum(min(depth, layer.window or depth) for layer in footprint.model.config.layers)
     nbytes = {name: sum(sizes) / len(sizes) for name, sizes in bytes_read.items()}
-    nbytes["attend_splits"] = streams * positions * footprint.kv_layout.nbytes / PAGE_TOKENS
+    nbytes["attend_splits"] = streams * kv_bytes_read(engine.plan.footprint, depth)
     return {name: size / bandwidth for name, size in nbytes.items()}
 
 
