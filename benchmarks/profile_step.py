@@ -105,7 +105,7 @@ def prefill_floors(engine: Engine, length: int, flops: float) -> dict[str, float
     return {name: 2 * length * count / flops for name, count in products.items()}
 
 
-def decode(engine: Engine, depth: int, streams: int, bandwidth: float | None) -> None:
+def decode(engine: Engine, depth: int, streams: int, bandwidth: float) -> None:
     requests = [start(engine, depth, 400) for _ in range(streams)]
     await_tokens(engine, 8 * streams)
     before = engine.stats()
@@ -116,24 +116,22 @@ def decode(engine: Engine, depth: int, streams: int, bandwidth: float | None) ->
         f"decode at {depth}, {streams} streams: {1e6 * seconds:.0f} us, "
         f"{streams / seconds:.1f} tok/s; a step fetches {fetched / 200:.1f} experts, hands over {on_cpu / 200:.1f}"
     )
-    if bandwidth:
-        floors = decode_floors(engine, depth + 200, streams, bandwidth)
-        print_kernels(lambda: await_tokens(engine, STEPS_PROFILED * streams), STEPS_PROFILED, floors)
+    floors = decode_floors(engine, depth + 200, streams, bandwidth)
+    print_kernels(lambda: await_tokens(engine, STEPS_PROFILED * streams), STEPS_PROFILED, floors)
     for request in requests:
         engine.cancel(request)
     while engine.busy:
         engine.step()
 
 
-def prefill(engine: Engine, length: int, flops: float | None) -> None:
+def prefill(engine: Engine, length: int, flops: float) -> None:
     def first_token() -> float:
         start(engine, length, 1)
         return await_tokens(engine, 1)
 
     seconds = sorted(first_token() for _ in range(3))[1]
     print(f"prefill of {length}: {1e3 * seconds:.1f} ms, {length / seconds:.0f} tok/s")
-    if flops:
-        print_kernels(first_token, 1, prefill_floors(engine, length, flops))
+    print_kernels(first_token, 1, prefill_floors(engine, length, flops))
 
 
 def main() -> None:
