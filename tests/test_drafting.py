@@ -163,9 +163,11 @@ def test_the_sampled_distribution_is_unchanged(laguna, longest, monkeypatch, is_
 
 
 def test_a_drafter_that_matches_nothing_gives_right_text_and_one_warning(laguna, random_drafter, longest, caplog):
-    prompts = [prompt_of(300), prompt_of(5, seed=1)]
+    engine, prompts = engine_for(laguna, draft=random_drafter), [prompt_of(300), prompt_of(5, 1), prompt_of(9, 2)]
     with caplog.at_level(logging.WARNING, "tidegate"):
-        answers = replies(engine_for(laguna, draft=random_drafter), prompts, 30)
+        replies(engine, prompts[1:2], 60)
+        assert not caplog.messages, "one request is too little evidence"
+        answers = replies(engine, prompts, 30)
     assert max(map(partial(worst_error, partial(reference_logits, laguna)), prompts, answers)) < 0.05
     assert ["another release" in message for message in caplog.messages] == [True]
 

@@ -45,7 +45,20 @@ def test_it_comes_close_to_the_best_fixed_length(machine, chance, streams):
 
 @pytest.mark.parametrize("machine", [RESIDENT, OFFLOADED])
 def test_a_useless_drafter_costs_little_from_the_start(machine):
-    assert speed_up(Pacer(), machine, 0, 256) > 0.98
+    """Trials get 1%, and the two cold ones are not counted among them."""
+    assert speed_up(Pacer(), machine, 0, 256) > 0.975
+
+
+@pytest.mark.parametrize("slow_starts", [[20], [3, 20], [3, 20, 1, 20]])
+def test_a_cold_start_or_a_stall_does_not_silence_a_good_drafter(slow_starts):
+    """Each length's first steps take that many times as long."""
+    pacer, lengths = Pacer(), []
+    for _ in range(60):
+        length = pacer.choose([15])
+        slowness = [*slow_starts, *[1] * 60][lengths.count(length)]
+        pacer.learn([Verdict(length, length)], slowness * (5 + length / 2 if length else 3.5) / 1000)
+        lengths.append(length)
+    assert sum(lengths) > 6 * len(lengths)
 
 
 def test_it_follows_the_text():

@@ -25,7 +25,7 @@ class DFlashDrafter:
     most_drafts: int
     likely_fault = (
         "it was probably made for another release of the model. Rotated and unrotated releases do not mix, and a "
-        "replaced checkpoint needs its new drafter; try --draft auto"
+        "replaced checkpoint needs its new drafter, which is the one that --draft auto looks for"
     )
 
     def reach(self, sequence: Sequence) -> int:

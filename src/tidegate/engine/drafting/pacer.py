@@ -53,13 +53,14 @@ class Cost:
 
     recent: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=5))  # each a step, and its seconds
     rival_rate: float | None = None  # while it is on trial, the tokens a second of the length that it displaced
+    cold_steps: int = 2  # the first ones fill caches and record graphs, and say nothing about the later ones
 
     @property
     def last_step(self) -> int:
         return self.recent[-1][0] if self.recent else 0
 
     def seconds(self, now: int) -> float | None:
-        """A first step may have captured a graph, so it takes two."""
+        """One step may have stalled, so it takes two."""
         fresh = [seconds for step, seconds in self.recent if step > now - COST_LIFE_STEPS]
         return median_low(fresh) if len(fresh) > 1 else None
 
@@ -100,11 +101,14 @@ class Pacer:
         self._acceptance.learn(verdicts)
         self._steps += 1
         cost = self._costs[len(verdicts), sum(verdict.proposed for verdict in verdicts)]
+        rival_rate, cost.rival_rate = cost.rival_rate, None
+        if cost.cold_steps:
+            cost.cold_steps -= 1
+            return
         cost.recent.append((self._steps, seconds))
-        seconds = cost.seconds(self._steps) or seconds
-        if cost.rival_rate:
+        seconds = min(cost.seconds(self._steps) or seconds, seconds)  # a stall is not the length's fault
+        if rival_rate:
             tokens = sum(1 + verdict.accepted for verdict in verdicts)
-            rival_s = tokens / cost.rival_rate
+            rival_s = tokens / rival_rate
             self._budget_s -= min(seconds - rival_s, TRIAL_STEPS * rival_s)
-            cost.rival_rate = None
         self._budget_s = min(self._budget_s + TRIAL_SHARE * seconds, TRIAL_STEPS * seconds)

@@ -7,6 +7,7 @@ from tidegate.engine.drafting.pacer import Pacer, Verdict
 from tidegate.engine.sequence import Batch, Sequence
 
 TRIALS_BEFORE_WARNING = 24
+REQUESTS_BEFORE_WARNING = 3  # one request's grammar or bias can defeat a good drafter
 HOPELESS = 0.1  # a drafter that matches its target gets over half of its first drafts right
 
 
@@ -16,6 +17,7 @@ class Speculation:
         self._pacer = Pacer()
         self._landed_at = 0.0
         self._firsts = self._right_firsts = 0
+        self._requests: set[int] = set()
         self._has_warned = False
 
     def lengths(self, running: list[Sequence]) -> dict[Sequence, int]:
@@ -33,9 +35,15 @@ class Speculation:
         seconds, self._landed_at = now - self._landed_at, now
         if len(verdicts) == len(batch.spans) and not any(span.is_prompt for span in batch.spans):
             self._pacer.learn(verdicts, seconds)
+        self._warn_if_hopeless(batch, verdicts)
+
+    def _warn_if_hopeless(self, batch: Batch, verdicts: list[Verdict]) -> None:
+        if len(self._requests) < REQUESTS_BEFORE_WARNING:
+            self._requests |= {span.sequence.request.id for span in batch.spans if span.drafts}
         self._firsts += sum(verdict.proposed > 0 for verdict in verdicts)
         self._right_firsts += sum(verdict.accepted > 0 for verdict in verdicts)
-        is_hopeless = self._firsts >= TRIALS_BEFORE_WARNING and self._right_firsts < HOPELESS * self._firsts
+        has_evidence = self._firsts >= TRIALS_BEFORE_WARNING and len(self._requests) >= REQUESTS_BEFORE_WARNING
+        is_hopeless = has_evidence and self._right_firsts < HOPELESS * self._firsts
         if is_hopeless and self.drafter.likely_fault and not self._has_warned:
             self._has_warned = True
             logging.getLogger("tidegate").warning(
