@@ -194,6 +194,7 @@ _FORMAT = "reasoning and tool calls are always parsed, in the model's own format
 _KERNELS = "tidegate has its own kernels"
 _PREFIXES = "the prefix cache is always on"
 _DRAFTING = "the drafter runs beside the model, and the length of a draft is measured as it runs"
+_DRAFTERS_KV = "the drafter's KV has the model's type"
 _CHOOSING_GPUS = "GPUs take equal shares; choose them with CUDA_VISIBLE_DEVICES, and give --tensor-parallel-size"
 _SHARED_LAYERS = "the GPUs that -ts or -dev counts share every layer"
 SPECULATIVE = "--speculative-config"
@@ -268,7 +269,10 @@ _RULES_BY_NAMES = {
     f"--spec-tokens {SPECULATIVE}.num-speculative-tokens": Rule(_draft_tokens),
     "--draft-min --draft-n-min --spec-draft-n-min --draft-p-min --spec-draft-p-min": _unneeded(_DRAFTING),
     "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft": _unneeded(_DRAFTING),
-    "--spec-draft-device -cd --ctx-size-draft -ctkd -ctvd": _unneeded(_DRAFTING),
+    "--spec-draft-device -cd --ctx-size-draft -td --threads-draft --spec-draft-threads": _unneeded(_DRAFTING),
+    "-ctkd --cache-type-k-draft --spec-draft-type-k": _unneeded(_DRAFTERS_KV),
+    "-ctvd --cache-type-v-draft --spec-draft-type-v": _unneeded(_DRAFTERS_KV),
+    f"{SPECULATIVE}.revision": _refused("fetch it with hf download --revision, and give its folder to --draft"),
     # Requests
     "--temp": _renamed("--temperature"),
     "--repeat-penalty": _renamed("--repetition-penalty"),
