@@ -17,11 +17,12 @@ from emulator import EmulatedGpu
 from tidegate.checkpoint.config import Rope
 from tidegate.kernels.compiler import compile_cuda
 from tidegate.kernels.cpu_library import CpuLibrary
-from tidegate.kernels.dispatch import SlotTable, dispatch, fetch, group
+from tidegate.kernels.dispatch import SlotTable, dispatch, group
 from tidegate.kernels.formats import Format
 from tidegate.kernels.gpu import GpuKernels
 from tidegate.kernels.handoff import Handoff
 from tidegate.kernels.layout import FfnLayout, KvLayout, KvType
+from tidegate.kernels.link import Link
 from tidegate.kernels.operands import Ffn, HeadNorms, KvLayer, Matrix, Router, Rows, Update
 from tidegate.kernels.products import NARROW_TILE, Tiles, wide_tile
 from tidegate.model.rope import Rotary
@@ -108,7 +109,7 @@ def launch_everything(gpu):
     dispatch(ops, ids[:1], 0, any_tensor, any_tensor, None)
     _, misses = dispatch(ops, ids[:1], 0, any_tensor, any_tensor, SlotTable(any_tensor, any_tensor))
     group(ops, ids, trunk, torch.empty(EXPERTS, 4))
-    fetch(gpu, misses, trunk.nbytes)
+    Link(gpu).fetch(misses, trunk.nbytes)
     handoff = Handoff(gpu, CpuLibrary(1), [trunk], TOP_K)
     handoff.post(misses.handed, trunk, x)
     handoff.collect(misses.handed, x)

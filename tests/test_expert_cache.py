@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engines import engine_for
-from tidegate.kernels.dispatch import dispatch, fetch
+from tidegate.kernels.dispatch import dispatch
 from tidegate.kernels.handoff import Handoff
 from tiny import write_laguna
 
@@ -28,7 +28,7 @@ def look_up(experts, layer, ids):
     with ops.workspace.scope():
         ids = ops.gpu.tensor(np.array(ids, np.int32))
         _, misses = dispatch(ops, ids, layer * EXPERTS, cache.places, cache.state, cache.tables[layer])
-        fetch(ops.gpu, misses, experts._store.layouts[layer].nbytes)
+        experts._link.fetch(misses, experts._store.layouts[layer].nbytes)
 
 
 def cached(experts):
@@ -64,6 +64,16 @@ def test_it_keeps_the_latest_experts_as_its_walls_move(experts):
         present = cached(experts)
         assert {key for key, used in latest.items() if used >= step - 1} <= present
         assert len(present) <= len(LAYERS) * EXPERTS // 4
+
+
+def test_the_link_counts_the_bytes_and_the_time_of_its_fetches(experts):
+    link, absent = experts._link, np.flatnonzero(experts._cache.addresses()[1] == 0)[:TOP_K].tolist()
+    for _ in range(2):  # the second time, they are there
+        look_up(experts, 1, [absent])
+    nbytes, nanoseconds = link._meters.cpu().T
+    assert set(nbytes.tolist()) == {TOP_K * experts._store.layouts[1].nbytes}
+    slowest = 1e9 * int(nbytes[0]) / int(nanoseconds.max())
+    assert [link.take_rate(), link.take_rate()] == [pytest.approx(slowest), None]
 
 
 def test_a_cpu_that_never_answers_is_an_error_and_not_a_hang(experts, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engines import engine_for, prompt_of, replies, worst_error
-from tidegate.memory import gpu_experts
+from tidegate.kernels.link import Link
 from tiny import GRANITE_1B, reference_logits, write_granite, write_laguna
 
 TOLERANCE = 0.08
@@ -43,7 +43,7 @@ def test_a_cache_that_evicts(gpu, laguna, percent, cpu_share):
 
 
 def test_dropping_the_fetches_is_noticed(gpu, laguna, monkeypatch):
-    monkeypatch.setattr(gpu_experts, "fetch", lambda *arguments: None)
+    monkeypatch.setattr(Link, "fetch", lambda *arguments: None)
     error, _ = run(laguna, gpu, [1], 3, expert_cache_percent=25, cpu_share=0)
     assert not error < 2 * TOLERANCE
 

@@ -1,4 +1,4 @@
-"""The expert cache's tables on the GPU, and launches of the kernels that keep them: `dispatch.cu` and others."""
+"""The expert cache's tables on the GPU, and launches of the kernels that keep them: `dispatch.cu` and `group.cu`."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tidegate.kernels.gpu import GpuKernels
-from tidegate.kernels.gpu_device import Argument, Gpu
+from tidegate.kernels.gpu_device import Argument
 from tidegate.kernels.layout import FfnLayout
 from tidegate.kernels.products import NARROW_TILE, Tiles, wide_tile
 
@@ -19,7 +19,6 @@ NOTHING = -1  # as a place's slot, or a slot's owner
 NEVER = np.iinfo(np.int64).max  # as the time of a slot's last use: the cache does not hold this slot now
 
 THREADS = 512
-FETCH_BLOCKS = 32  # enough to fill PCIe 5, and few enough to leave the GPU to the experts that are present
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,3 @@ def group(
 def _pieces(parts: Tensor | None) -> int:
     """Of 16 bytes, in a row."""
     return 0 if parts is None else parts.shape[1] * parts.itemsize // 16
-
-
-def fetch(gpu: Gpu, misses: Misses, expert_bytes: int) -> None:
-    gpu.run_cuda("fetch", {}, (FETCH_BLOCKS, 1), THREADS, misses.copies, expert_bytes)

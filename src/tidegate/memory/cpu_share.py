@@ -1,7 +1,8 @@
 """How the experts that miss the cache are split between the link and the CPU."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -59,20 +60,21 @@ def measure_rates(gpu: Gpu, library: CpuLibrary, store: ExpertStore, scratch: Te
 
 
 class CpuShare:
-    """Starts from the measured rates, and follows the CPU's as other programs come and go."""
+    """Starts from the measured rates, and follows both as other programs come and go."""
 
     def __init__(self, library: CpuLibrary, rates: Rates, chosen: float | None) -> None:
         self.library, self.rates, self._is_adaptive = library, rates, chosen is None
         self.value = worthwhile(rates.share) if chosen is None else chosen
         self._served, self._retry_at = library.served(), time.monotonic() + RETRY_SECONDS
 
-    def review(self) -> bool:
+    def review(self, take_link_rate: Callable[[], float | None]) -> bool:
         """Returns whether `value` changed."""
         before = self.value
         nbytes, seconds = (now - then for now, then in zip(self.library.served(), self._served, strict=True))
         if self._is_adaptive and seconds > REVIEW_SECONDS:
             self._served, self._retry_at = self.library.served(), time.monotonic() + RETRY_SECONDS
-            self.value = worthwhile(nbytes / (nbytes + seconds * self.rates.link))
+            self.rates = replace(self.rates, link=take_link_rate() or self.rates.link, cpu=nbytes / seconds)
+            self.value = worthwhile(self.rates.share)
         elif self._is_adaptive and not self.value and time.monotonic() > self._retry_at:
             self.value = WORTHWHILE
         return self.value != before

@@ -5,9 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tidegate.kernels.dispatch import dispatch, fetch, group
+from tidegate.kernels.dispatch import dispatch, group
 from tidegate.kernels.gpu import GpuKernels
 from tidegate.kernels.handoff import Handoff
+from tidegate.kernels.link import Link
 from tidegate.memory.cpu_share import CpuShare
 from tidegate.memory.expert_cache import ExpertCache
 from tidegate.memory.expert_store import ExpertStore
@@ -26,7 +27,7 @@ class GpuExperts:
         self._cache = ExpertCache(ops.gpu, plan, store, pool)
         self._cache.occupy(slabs.idle, prime=True)
         self._settled_at = slabs.changes
-        self._handoff = None
+        self._link, self._handoff = Link(ops.gpu), None
         if share:
             layouts = list(store.layouts.values())
             self._handoff = Handoff(ops.gpu, share.library, layouts, self._config.top_k, store.host_cache)
@@ -36,7 +37,7 @@ class GpuExperts:
         if self._plan.streams_experts and self._settled_at != self._slabs.changes:
             self._cache.occupy(self._slabs.idle, prime=not self._store.is_pinned)  # no step can fetch unpinned ones
             self._settled_at = self._slabs.changes
-        if self._share and self._share.review():
+        if self._share and self._share.review(self._link.take_rate):
             self._cache.set_cpu_share(self._share.value)
 
     def for_few_rows(self, layer: int, x: Tensor, ids: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ class GpuExperts:
         hits, misses = dispatch(ops, ids, first_place, cache.places, cache.state, cache.tables.get(layer), parts)
         if misses:
             with gpu.lane("link", after=gpu.mark()):
-                fetch(gpu, misses, layout.nbytes)
+                self._link.fetch(misses, layout.nbytes)
                 ops.routed_ffn(x, layout, misses.tiles, inner, parts)
                 fetched = gpu.mark()
             if self._handoff:

@@ -1,0 +1,23 @@
+"""Launches of `fetch.cu`, which pulls missed experts across the link and times itself."""
+
+import torch
+
+from tidegate.kernels.dispatch import THREADS, Misses
+from tidegate.kernels.gpu_device import Gpu
+
+FETCH_BLOCKS = 32  # enough to fill PCIe 5, and few enough to leave the GPU to the experts that are present
+
+
+class Link:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._meters = gpu.zeros(torch.int64, FETCH_BLOCKS, 2)
+
+    def fetch(self, misses: Misses, expert_bytes: int) -> None:
+        self._gpu.run_cuda("fetch", {}, (FETCH_BLOCKS, 1), THREADS, misses.copies, expert_bytes, self._meters)
+
+    def take_rate(self) -> float | None:
+        """Bytes a second of the fetches since the last call, if there were any. Waits for the GPU."""
+        nbytes, nanoseconds = self._gpu.download(self._meters)().max(axis=0).tolist()
+        self._meters.zero_()
+        return 1e9 * nbytes / nanoseconds if nanoseconds else None
