@@ -1,22 +1,23 @@
 """Times decoding with each drafter against plain decoding, on a stand-in that answers token t with t + 1.
 
-    python benchmarks/drafting.py MODEL [--card-gib 32] [--runs plain dflash plain dflash] [--lengths 1 3 7]
+    python benchmarks/drafting.py MODEL [--card-gib 32 --context 262144] [--lengths 1 3 7]
 
 The DFlash drafter has the real shapes and random weights, so it pays its real cost and is useless. In the rows marked
 SIMULATED its drafts are then overwritten, to be right as often as has been published for the real one.
+The rows take turns at each reply, because a shared host's link and memory change pace from one minute to the next.
 """
 
 import argparse
 import json
 import math
-import multiprocessing
 import struct
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from random import Random
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -24,13 +25,17 @@ import torch
 
 from tidegate.checkpoint.open import read_model
 from tidegate.engine.drafting.drafter import Drafter
-from tidegate.engine.drafting.pacer import Pacer
 from tidegate.engine.drafting.speculation import Speculation
 from tidegate.engine.engine import Engine
-from tidegate.engine.load import load_engine
+from tidegate.engine.gpu_backend import GpuBackend
+from tidegate.engine.load import build_engine, warm_up
 from tidegate.engine.messages import Drafted, Request, Sampling, Token
 from tidegate.engine.sequence import Batch
 from tidegate.engine.settings import Settings
+from tidegate.kernels.gpu_device import Gpu
+from tidegate.memory.expert_store import ExpertStore
+from tidegate.memory.machine import HostMemory
+from tidegate.units import GIB
 
 PUBLISHED = {0: 1, 1: 1.86, 2: 2.50, 3: 2.97, 4: 3.39, 8: 4.13, 15: 4.32}  # tokens a step, by drafts
 SURVIVAL = np.diff(np.interp(range(16), list(PUBLISHED), list(PUBLISHED.values())))
@@ -118,70 +123,100 @@ def misleading(first: int) -> list[int]:
     return [id for end in range(first, first + REPLY) for id in (*range(end - 4, end), 999)] + leading_to(64)(first)
 
 
-def measure(engine: Engine, label: str, drafter: Drafter | None, prompter: Prompter, repeats: int) -> None:
-    """The pacer starts afresh, so that its learning counts."""
-    engine.speculation = drafter and Speculation(drafter, 15)
-    seconds, misses, verdicts = 0.0, 0, []
-    for first in range(40000, 40000 + 9000 * repeats, 9000):
-        engine.submit(Request(first, prompter(first), REPLY, Sampling(temperature=0), is_cacheable=False))
-        tokens, times, before = [], [], engine.stats()
+class Row:
+    """One line of the report. Its pacer starts afresh, so that its learning counts."""
+
+    def __init__(self, engine: Engine, drafter: Drafter | None, prompter: Prompter, length: int | None = None) -> None:
+        self._engine, self._prompter = engine, prompter
+        self._speculation = drafter and Speculation(drafter, 15)
+        if length is not None:
+            self._speculation._pacer.choose = lambda reaches: length
+        self.seconds: list[float] = []
+        self._misses = self._proposed = self._accepted = 0
+
+    def time_reply(self, first: int) -> None:
+        engine, tokens, times = self._engine, [], []
+        engine.speculation, before = self._speculation, engine.stats()
+        engine.submit(Request(first, self._prompter(first), REPLY, Sampling(temperature=0), is_cacheable=False))
         while engine.busy:
             events = engine.step()
-            verdicts += [event for event in events if isinstance(event, Drafted)]
             tokens += [event.id for event in events if isinstance(event, Token)]
             times += [time.perf_counter()] * (len(tokens) - len(times))
+            self._proposed += sum(event.proposed for event in events if isinstance(event, Drafted))
+            self._accepted += sum(event.accepted for event in events if isinstance(event, Drafted))
         assert tokens == list(range(first, first + REPLY)), "the reply is wrong"
         after = engine.stats()
-        seconds += times[-1] - times[0]
-        misses += after.expert_fetches + after.experts_on_cpu - before.expert_fetches - before.experts_on_cpu
-    proposed, accepted = (sum(getattr(verdict, name) for verdict in verdicts) for name in ("proposed", "accepted"))
-    rate, steps = repeats * (REPLY - 1) / seconds, repeats * (REPLY - 1) - accepted
-    print(
-        f"{label:40} {rate:7.1f} tok/s; a step: {1e3 * seconds / steps:5.2f} ms, {proposed / steps:5.2f} drafts, "
-        f"{1 + accepted / steps:5.2f} tokens, {misses / steps:5.1f} misses",
-        flush=True,
-    )
+        self.seconds.append(times[-1] - times[0])
+        self._misses += after.expert_fetches + after.experts_on_cpu - before.expert_fetches - before.experts_on_cpu
+
+    def report(self, plain: "Row") -> str:
+        tokens, seconds = len(self.seconds) * (REPLY - 1), sum(self.seconds)
+        steps, ratios = tokens - self._accepted, np.divide(plain.seconds, self.seconds)
+        return (
+            f"{tokens / seconds:7.1f} tok/s, {sum(plain.seconds) / seconds:5.3f} of plain "
+            f"({ratios.min():.2f} to {ratios.max():.2f}); a step: {1e3 * seconds / steps:5.2f} ms, "
+            f"{self._proposed / steps:5.2f} drafts, {tokens / steps:5.2f} tokens, {self._misses / steps:5.1f} misses"
+        )
 
 
-def run(settings: Settings, options: argparse.Namespace) -> None:
-    lines: list[str] = []
-    engine = load_engine(settings, lines.append, lambda done, total: None)
-    print(*(line for line in lines if line.startswith(("experts", "drafter", "misses"))), sep="\n")
-    drafter, repeats = engine.speculation.drafter if engine.speculation else None, options.repeats
-    measure(engine, "(warming up)", drafter, leading_to(512), 1)
-    for depth in options.depths:
-        if settings.dflash:
-            measure(engine, f"DFlash at {depth}, useless", drafter, leading_to(depth), repeats)
-            measure(engine, f"DFlash at {depth}, SIMULATED", Simulated(drafter, engine), leading_to(depth), repeats)
-        else:
-            measure(engine, f"plain at {depth}", None, leading_to(depth), repeats)
-    if settings.draft == "lookup":
-        measure(engine, "look-up, the prompt holds the reply", drafter, holding_the_reply, repeats)
-        measure(engine, "look-up, every match misleads", drafter, misleading, repeats)
-    for length in options.lengths if settings.dflash else ():
-        with patch.object(Pacer, "choose", return_value=length):
-            measure(engine, f"DFlash, SIMULATED, always {length}", Simulated(drafter, engine), leading_to(512), repeats)
-    engine.close()
+def load_engines(settings: Settings, drafts: list[str], card_gib: float | None) -> list[Engine]:
+    """Each is planned as if it had the machine to itself. They share one store of experts, since two would not fit."""
+    gpu, engines, stores = Gpu(), [], []
+    free, total = torch.cuda.mem_get_info()
+    card_bytes = int(card_gib * GIB) - (total - free) if card_gib else free
+    machine = settings.machine(HostMemory().available_bytes(), card_bytes)
+
+    def one_store(*arguments: Any) -> ExpertStore:
+        stores.append(stores[0] if stores else ExpertStore(*arguments))
+        return stores[0]
+
+    with (
+        patch("tidegate.engine.load.ExpertStore", one_store),
+        patch.object(GpuBackend, "machine_for", lambda *_: machine),
+    ):
+        for own in (replace(settings, draft=draft) for draft in drafts):
+            engines.append(build_engine(own, GpuBackend(own, gpu), print, lambda done, total: None))
+            assert engines[-1].plan.fixed_experts == engines[0].plan.fixed_experts, "the plans need different stores"
+            warm_up(engines[-1], lambda line: None)
+    return engines
+
+
+def rows_of(light: Engine, heavy: Engine, depth: int, lengths: list[int]) -> dict[str, Row]:
+    """`light` was loaded for look-up, and `heavy` with DFlash."""
+    lookup, dflash, prompter = light.speculation.drafter, heavy.speculation.drafter, leading_to(depth)
+    return {
+        "plain": Row(light, None, prompter),
+        "DFlash, useless": Row(heavy, dflash, prompter),
+        "DFlash, SIMULATED": Row(heavy, Simulated(dflash, heavy), prompter),
+        "look-up, the prompt holds the reply": Row(light, lookup, holding_the_reply),
+        "look-up, every match misleads": Row(light, lookup, misleading),
+        **{f"DFlash, SIMULATED, always {n}": Row(heavy, Simulated(dflash, heavy), prompter, n) for n in lengths},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--card-gib", type=float, help="hold the rest of the GPU's memory")
-    parser.add_argument("--runs", nargs="+", choices=["plain", "lookup", "dflash"], default=["lookup", "dflash"])
-    parser.add_argument("--context", type=int, default=65536)
-    parser.add_argument("--depths", type=int, nargs="*", default=[512], help="of the prompts, up to 39,000")
+    parser.add_argument("--card-gib", type=float, help="plan for a smaller card")
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--depth", type=int, default=512, help="of the prompts, up to 39,000")
     parser.add_argument("--lengths", type=int, nargs="*", default=[], help="also time these fixed draft lengths")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, choices=range(1, 7), default=3)
     options = parser.parse_args()
-    held_bytes = torch.cuda.mem_get_info()[0] - int(options.card_gib * 2**30) if options.card_gib else 0
-    held = torch.empty(held_bytes, dtype=torch.uint8, device="cuda")
+    settings = Settings(options.model, "cuda", options.context, max_sequences=1, cache_ram_mib=0)
     with tempfile.TemporaryDirectory() as folder:
         write_drafter(Path(folder), options.model)
-        for draft in map({"plain": None, "lookup": "lookup", "dflash": folder}.get, options.runs):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                process.submit(run, Settings(options.model, "cuda", options.context, draft=draft), options).result()
-    del held
+        light, heavy = load_engines(settings, ["lookup", folder], options.card_gib)
+    rows = rows_of(light, heavy, options.depth, options.lengths)
+    for engine in light, heavy:  # to warm up
+        Row(engine, engine.speculation.drafter, holding_the_reply).time_reply(99000)
+    for first in range(40000, 40000 + 9000 * options.repeats, 9000):
+        for row in rows.values():
+            row.time_reply(first)
+    for label, row in rows.items():
+        print(f"{label:36} {row.report(rows['plain'])}")
+    light.close()
+    heavy.close()
 
 
 if __name__ == "__main__":
