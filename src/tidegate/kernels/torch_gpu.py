@@ -14,7 +14,7 @@ from tidegate.kernels.device import FILL_BYTES, Device, Download, PinRefused
 
 Mark = torch.cuda.Event
 
-# Whatever a kernel asks for: three stages of attention's pages would not fit in the 64 KB of LDS of AMD's gfx942.
+# Whatever a kernel asks for: more stages of attention's pages would not fit in the 64 KB of LDS of AMD's gfx942.
 TRITON_OPTIONS = {"EARLY": False, "num_stages": 2}
 
 

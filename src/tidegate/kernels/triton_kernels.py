@@ -27,6 +27,8 @@ from tidegate.kernels.triton import router as router_kernels
 from tidegate.kernels.twins import Kernels
 
 BF16, F32 = torch.bfloat16, torch.float32
+# Triton gives half of them to reading the page table. With fewer, a page is awaited as soon as it is asked for.
+PROMPT_STAGES = 5
 
 
 class TritonKernels(Kernels):
@@ -104,7 +106,7 @@ class TritonKernels(Kernels):
             self.gpu.run_triton(
                 attention.attend_blocks, (heads, len(rows.blocks)), q, gate, out, scale, rows.blocks,
                 rows.positions, rows.sequences, *pages_of(kv), **shape, **cache, **gating,
-                BLOCK=PROMPT_BLOCK_ROWS, num_warps=8, num_stages=3,
+                BLOCK=PROMPT_BLOCK_ROWS, num_warps=8, num_stages=PROMPT_STAGES,
             )  # fmt: skip
         if rows.singles:
             splits = self._splits(rows.singles, kv)
