@@ -5,7 +5,8 @@ import torch
 from tidegate.kernels.dispatch import THREADS, Misses
 from tidegate.kernels.gpu_device import Gpu
 
-FETCH_BLOCKS = 32  # enough to fill PCIe 5, and few enough to leave the GPU to the experts that are present
+# Eight nearly fill PCIe 5. More than this only queue up, ahead of the mailbox and of the experts that are present.
+FETCH_BLOCKS = 16
 
 
 class Link:
