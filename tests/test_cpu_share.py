@@ -35,6 +35,12 @@ def test_a_link_that_carried_nothing_keeps_its_last_rate():
     assert after_work(share, link=None, cpu=60) == pytest.approx(0.5)
 
 
+def test_a_link_that_stalled_keeps_enough_work_to_be_timed_again():
+    share = share_of(link=40, cpu=40)
+    assert after_work(share, link=0.1, cpu=40) == 0.9
+    assert after_work(share, link=40, cpu=40) == 0.5
+
+
 def test_a_moment_of_work_changes_nothing_and_neither_does_any_against_the_users_choice():
     assert after_work(share_of(link=40, cpu=40), link=10, cpu=40, seconds=0.01) == 0.5
     assert after_work(share_of(link=40, cpu=40, chosen=0.3), link=10, cpu=40) == 0.3

@@ -15,6 +15,7 @@ from tidegate.memory.expert_store import ExpertStore
 
 TRIAL_BYTES = 2**30
 WORTHWHILE = 0.2  # below this share, the CPU's part of a layer would outlast the link's even for one expert in five
+MOST_SHARE = 0.9  # above it the link would soon carry nothing, and so could never be seen to recover
 REVIEW_SECONDS, RETRY_SECONDS = 0.25, 30.0  # of the CPU's work; of leaving a busy CPU alone
 MOST_PAIRS = 1024  # of one layer of a prompt
 
@@ -91,4 +92,4 @@ class CpuShare:
 
 
 def worthwhile(share: float) -> float:
-    return share if share >= WORTHWHILE else 0.0
+    return min(share, MOST_SHARE) if share >= WORTHWHILE else 0.0
