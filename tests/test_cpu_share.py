@@ -11,9 +11,8 @@ from tidegate.memory.cpu_share import WORTHWHILE, CpuShare, Rates
 def share_of(link, cpu, chosen=None):
     """Rates are in GB/s."""
     totals = [0, 0.0]
-    return CpuShare(
-        SimpleNamespace(served=lambda: tuple(totals), totals=totals), Rates(link * 1e9, cpu * 1e9, 0), chosen
-    )
+    library = SimpleNamespace(served=lambda: tuple(totals), totals=totals)
+    return CpuShare(library, Rates(link * 1e9, cpu * 1e9, 0), chosen)
 
 
 def after_work(share, link, cpu, seconds=1.0):
