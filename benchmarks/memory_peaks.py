@@ -27,8 +27,8 @@ import torch
 from tidegate.client.endpoint import Endpoint, ServerError
 from tidegate.client.prompts import id_prompt
 from tidegate.client.timing import Workload, time_completion
+from tidegate.units import GIB, MIB
 
-MIB, GIB = 2**20, 2**30
 SAMPLE_EVERY_S = 0.05
 RESIDENT = "RssAnon", "RssShmem", "RssFile"
 DECODE_DEPTH = 512

@@ -66,7 +66,7 @@ def _layer(layer: StoredLayer) -> StoredLayer:
 
 
 def _network(network: StoredFfn, format: Format) -> StoredFfn:
-    return StoredFfn(*(_matrix(matrix, format) for matrix in (network.gate, network.up, network.down)))
+    return StoredFfn(*(_matrix(matrix, format) for matrix in network.matrices))
 
 
 def _matrix(matrix: StoredMatrix, format: Format = Format.Q8_0) -> StoredMatrix:

@@ -70,6 +70,10 @@ class StoredFfn:
     down: StoredMatrix
 
     @property
+    def matrices(self) -> tuple[StoredMatrix, StoredMatrix, StoredMatrix]:
+        return self.gate, self.up, self.down
+
+    @property
     def layout(self) -> FfnLayout:
         return FfnLayout(self.gate.columns, self.gate.rows, self.gate.format, self.up.format, self.down.format)
 

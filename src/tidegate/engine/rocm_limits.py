@@ -55,4 +55,4 @@ def _multiplied(model: StoredModel) -> Iterator[StoredMatrix]:
     for layer in model.all_layers:
         yield from (*projections(layer), layer.output)
         for network in filter(None, (layer.ffn, *layer.experts[:1])):
-            yield from (network.gate, network.up, network.down)
+            yield from network.matrices

@@ -83,6 +83,12 @@ class Runner:
         self._inputs.zero_()[SLOT] = self._spare_slot
         self._graph(rows)()
 
+    def make_room(self, rows: int) -> None:
+        """Takes the workspace of a step without a graph from the pool, and moves experts out of its way."""
+        nbytes = self._plan.footprint.workspace_bytes(rows) + RING_GROUPS * self._plan.ring_group_bytes
+        self._ops.workspace.move_to(self._pool[self._slabs.set_workspace(nbytes) :])
+        self._experts.settle()
+
     def download_upcoming(self) -> Download:
         return self._device.download(self.upcoming)
 
@@ -122,9 +128,7 @@ class Runner:
 
     def _prefill(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the step's inputs and its last hidden states."""
-        nbytes = self._plan.footprint.workspace_bytes(batch.rows) + RING_GROUPS * self._plan.ring_group_bytes
-        self._ops.workspace.move_to(self._pool[self._slabs.set_workspace(nbytes) :])
-        self._experts.settle()
+        self.make_room(batch.rows)
         experts = self._experts.for_prompt(batch.rows)
         self._write_tables(batch)
         singles = sum(span.count == 1 for span in batch.spans)

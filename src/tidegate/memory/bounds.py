@@ -135,7 +135,7 @@ def _slowest(tokens: int, seconds: dict[str, float]) -> Bound:
 
 
 def _matrices(network: StoredFfn | None) -> tuple[StoredMatrix, ...]:
-    return (network.gate, network.up, network.down) if network else ()
+    return network.matrices if network else ()
 
 
 def _weights(*matrices: StoredMatrix | None) -> int:

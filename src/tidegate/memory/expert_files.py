@@ -13,8 +13,7 @@ from tidegate.kernels.host_cache import FILE_EXTENT
 
 def is_read_as_it_lies(expert: StoredFfn) -> bool:
     """Not so one that is converted on the way, nor a slice of columns, which would take thousands of reads."""
-    matrices = expert.gate, expert.up, expert.down
-    return all(type(extent) is Extent and extent.runs == 1 for matrix in matrices for extent in matrix.extents)
+    return all(type(extent) is Extent and extent.runs == 1 for part in expert.matrices for extent in part.extents)
 
 
 class ExpertFiles:
@@ -29,7 +28,7 @@ class ExpertFiles:
             layout, ends = layer.experts[0].layout, [len(extents)]
             starts = 0, layout.up_offset, layout.down_offset
             for expert in layer.experts:
-                for matrix, first_byte in zip((expert.gate, expert.up, expert.down), starts, strict=True):
+                for matrix, first_byte in zip(expert.matrices, starts, strict=True):
                     start = first_byte
                     for extent in matrix.extents:
                         if extent.path not in descriptors:

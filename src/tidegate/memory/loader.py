@@ -106,11 +106,10 @@ class Loader:
         return tuple(self.matrix(*run) for _, run in runs)
 
     def ffn(self, stored: StoredFfn) -> Ffn:
-        matrices = stored.gate, stored.up, stored.down
-        layout = FfnLayout(stored.gate.columns, stored.gate.rows, *map(self._held_as, matrices))
+        layout = FfnLayout(stored.gate.columns, stored.gate.rows, *map(self._held_as, stored.matrices))
 
         def read_into(target: Bytes) -> None:
-            for matrix, offset in zip(matrices, (0, layout.up_offset, layout.down_offset), strict=True):
+            for matrix, offset in zip(stored.matrices, (0, layout.up_offset, layout.down_offset), strict=True):
                 self._read(matrix, target[offset:])
 
         return Ffn(self.fill(self._trunk.take(torch.uint8, layout.nbytes), read_into), layout)

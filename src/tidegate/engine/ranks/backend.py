@@ -75,7 +75,5 @@ class RankBackend:
         if count > model.config.experts:
             experts = DealtExperts(experts, self.device, count, self._groups.world)
         if self._groups.peers:
-            experts = self._ops.shared = SharedExperts(
-                experts, self._groups.peers, self.device, self._real.ops, plan, slabs, pool
-            )
+            experts = self._ops.shared = SharedExperts(experts, self._groups.peers, self.device, self._real.ops, model)
         return experts

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tidegate.checkpoint.cut import share_of
+from tidegate.checkpoint.stored import StoredModel
 from tidegate.engine.messages import Event
 from tidegate.engine.ranks.groups import Group
 from tidegate.engine.runner import Runner, graph_rows
@@ -17,8 +18,6 @@ from tidegate.kernels.device import Device
 from tidegate.kernels.layout import FEW_ROWS
 from tidegate.kernels.twins import Kernels
 from tidegate.memory.experts import Compute, RoutedExperts
-from tidegate.memory.plan import RING_GROUPS, Plan
-from tidegate.memory.slabs import Slabs
 
 
 class _Wrapped:
@@ -50,12 +49,9 @@ class SharedExperts(_Wrapped):
     shares: Tensor  # [T, K], of the ids that come next
     _runner: Runner
 
-    def __init__(
-        self, own: RoutedExperts, peers: Group, device: Device, ops: Kernels, plan: Plan, slabs: Slabs, pool: Tensor
-    ) -> None:
+    def __init__(self, own: RoutedExperts, peers: Group, device: Device, ops: Kernels, model: StoredModel) -> None:
         super().__init__(own)
-        self._peers, self._device, self._ops = peers, device, ops
-        self._plan, self._slabs, self._pool = plan, slabs, pool
+        self._peers, self._device, self._ops, self._model = peers, device, ops, model
         self._rows: list[int] = []  # each replica's, in this step
         self._has_met = False
 
@@ -82,7 +78,7 @@ class SharedExperts(_Wrapped):
         self.check()
 
     def _serve_a_prompt(self) -> None:
-        compute, model = self.for_prompt(0), self._plan.footprint.model
+        compute, model = self.for_prompt(0), self._model
         self.shares = self._device.empty(torch.float32, 0, model.config.top_k)
         x, ids = self._ops.activations(0, model.config.hidden), self.shares.to(id_type(self._device))
         for index, layer in enumerate(model.layers):
@@ -95,9 +91,7 @@ class SharedExperts(_Wrapped):
 
     def for_prompt(self, rows: int) -> Compute:
         """The footprint counts as many rows for each replica."""
-        nbytes = self._plan.footprint.workspace_bytes(max(self._rows)) + RING_GROUPS * self._plan.ring_group_bytes
-        self._ops.workspace.move_to(self._pool[self._slabs.set_workspace(nbytes) :])
-        self.settle()
+        self._runner.make_room(max(self._rows))
         return partial(self._exchange, self._own.for_prompt(sum(self._rows)))
 
     def _meet(self, rows: int) -> int:

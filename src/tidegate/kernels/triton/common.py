@@ -28,6 +28,13 @@ def dot(a, b):
 
 
 @triton.jit
+def e4m3_over_256(codes):
+    """By way of F16, since cards before sm_89 cannot convert FP8, and gfx942's has another bias."""
+    wide = codes.to(tl.uint16)
+    return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def page_start(pool, entry, layer_offset):
     start = tl.where((entry & TRANSIENT) != 0, entry - TRANSIENT, entry + layer_offset)
     return pool + tl.multiple_of(start, 16)
@@ -67,8 +74,7 @@ def load_vectors(page, vectors, mask, KV_HEADS: tl.constexpr, D: tl.constexpr, K
         codes = tl.load(page + places, mask[:, None], 0)
         scale = tl.load(vector_scales(page, KV_HEADS, D) + vectors, mask, 0.0)
         if KV_TYPE == "fp8":
-            wide = codes.to(tl.uint16)
-            x = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32)
+            x = e4m3_over_256(codes)
             scale *= 256.0
         else:
             x = codes.to(tl.int8, bitcast=True).to(tl.float32)

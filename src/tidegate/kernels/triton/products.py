@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tidegate.kernels.triton.common import await_inputs, dot
+from tidegate.kernels.triton.common import await_inputs, dot, e4m3_over_256
 
 
 @triton.jit
@@ -31,13 +31,6 @@ def load_weights(
             scales = scales.to(tl.pointer_type(tl.bfloat16)) + rows[:, None] * (COLUMNS // GROUP)
         runs = values.reshape(rows.shape[0], STEP // RUN, RUN) * tl.load(scales + groups).to(tl.float32)[:, :, None]
         return runs.reshape(rows.shape[0], STEP)
-
-
-@triton.jit
-def e4m3_over_256(codes):
-    """By way of F16, since the FP8 that gfx942 converts has another bias."""
-    wide = codes.to(tl.uint16)
-    return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
