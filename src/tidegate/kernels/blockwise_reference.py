@@ -16,9 +16,9 @@ FOUR_BIT_PLANES = {Format.INT4_G32, Format.INT4_G128, Format.NVFP4}
 class BlockwiseReference(Kernels):
     """Runs the reference kernels on the CPU, for weights that may be on a GPU."""
 
-    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    def linear(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor | None = None) -> Tensor:
         blocks = (row_block(matrix, first) for matrix in matrices for first in range(0, matrix.rows, BLOCK_ROWS))
-        return torch.cat([Kernels.linear(self, x, [block]) for block in blocks], dim=1)
+        return torch.cat([Kernels.linear(self, x, [block]) for block in blocks], dim=1, out=out)
 
 
 def row_block(matrix: Matrix, first: int) -> Matrix:

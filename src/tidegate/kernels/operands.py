@@ -86,6 +86,7 @@ class BatchRows:
     # A graph serves many batches, so its `decode_rows` and B are only limits. This is then the number of decode rows,
     # as a tensor of one element, and the unused blocks have a length of 0.
     actual_decode_rows: Tensor | None = None
+    segments: Tensor | None = None  # [G, 4], for layers with recurrent state. `delta_net.py` describes them.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer, gated_delta_net
 from tidegate.kernels.layout import PAGE_TOKENS, KvType
 from tidegate.kernels.operands import (
     TRANSIENT,
@@ -68,9 +69,10 @@ class Kernels:
         self.add_norm(x, None, weight, eps, out)
         return out
 
-    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
-        """Multiplies x by each transposed matrix, and returns the results side by side."""
-        return torch.cat([x.float() @ dequantized(matrix).T for matrix in matrices], dim=1)
+    def linear(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor | None = None) -> Tensor:
+        """Multiplies x by each transposed matrix, and returns the results side by side, in `out` if it is given."""
+        result = torch.cat([x.float() @ dequantized(matrix).T for matrix in matrices], dim=1)
+        return result if out is None else out.copy_(result)
 
     def logits(self, x: Tensor, head: Matrix, out: Tensor) -> None:
         """Multiplies at most MAX_GEMV_ROWS rows by the output head, and writes the logits to `out` in fp32."""
@@ -82,6 +84,10 @@ class Kernels:
         up = self.linear(x, [Matrix(data[layout.up_offset :], layout.up, layout.width, layout.hidden)])
         down = Matrix(data[layout.down_offset :], layout.down, layout.hidden, layout.width)
         return self.linear(F.silu(gate) * up, [down])
+
+    def gate_rows(self, y: Tensor, x: Tensor, gate: Tensor) -> None:
+        """Multiplies each row of y, in place, by the sigmoid of that row of x times `gate`, which is [H] in fp32."""
+        y.mul_(torch.sigmoid(x.float() @ gate)[:, None])
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """Returns each token's top-k experts, best first, and their weights. Both are [T, K]."""
@@ -108,8 +114,13 @@ class Kernels:
             write_page(kv, entry, rows.positions[on_page] % PAGE_TOKENS, vectors[:, :, on_page])
         return q
 
-    def attend(self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer) -> Tensor:
-        """Returns causal attention times softplus(gate), [T, N * D]. The gate has a column for each head or element."""
+    def attend(
+        self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, is_sigmoid: bool = False
+    ) -> Tensor:
+        """Returns causal attention times the gate's softplus or sigmoid, [T, N * D].
+
+        The gate has a column for each head or element.
+        """
         out = torch.empty(q.shape, device=q.device)
         for first, count in blocks_of(rows):
             positions = rows.positions[first : first + count, None]
@@ -122,8 +133,15 @@ class Kernels:
             attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
             out[first : first + count] = attended.transpose(0, 1)
         if gate is not None:
-            out *= F.softplus(gate.float()).unflatten(1, (q.shape[1], -1))
+            out *= (gate.float().sigmoid() if is_sigmoid else F.softplus(gate.float())).unflatten(1, (q.shape[1], -1))
         return out.flatten(1)
+
+    def delta_net(self, inputs: Tensor, weights: DeltaNetWeights, segments: Tensor, states: StateLayer) -> Tensor:
+        """Runs a gated delta net between its projections, and writes the states that the segments name.
+
+        `inputs` are as in `StateLayout.input_widths`, and the result is [T, output_width].
+        """
+        return gated_delta_net(inputs, weights, segments, states)
 
 
 def dequantized(matrix: Matrix) -> Tensor:

@@ -5,6 +5,8 @@ Each layer adds two updates to the residual stream, and each update is computed 
     residual += attention(norm(residual))
     residual += ffn(norm(residual)) + the sum over the K chosen experts of topk_weight * expert(norm(residual))
 
+In a hybrid model, most layers have a gated delta net (`delta_net.py`) in place of attention.
+
 Shapes are written with these letters:
 
     T  tokens in the step      N  query heads    K  experts chosen per token
@@ -17,9 +19,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from tidegate.checkpoint.config import ModelConfig, Rope
+from tidegate.kernels.delta_net import StateLayer
 from tidegate.kernels.layout import MAX_GEMV_ROWS
 from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, ResidualUpdate, Rotation, Router
 from tidegate.kernels.reference import Kernels
+from tidegate.models.delta_net import DeltaNet
 from tidegate.models.rope import Rotary
 
 # Takes a layer's index, hidden [T, H], topk_ids [T, K] and topk_weights [T, K]. Returns the experts' outputs [T, K, H]
@@ -46,21 +50,23 @@ class Attention:
     norms: HeadNorms | None
     output: Matrix
     scale: float
+    is_gate_sigmoid: bool = False  # Otherwise the output gate goes through softplus.
 
     def __call__(self, ops: Kernels, hidden: Tensor, rotation: Rotation, rows: BatchRows, kv: KvLayer) -> Tensor:
         q, k, v, *gate = ops.linear(hidden, self.projections).split(list(self.widths), dim=1)
         q = ops.rope_and_cache(q, k, v, self.norms, rotation, rows, kv)  # [T, N, D]; k and v go to the KV cache
-        attended = ops.attend(q, gate[0] if gate else None, self.scale, rows, kv)  # [T, N * D]
+        attended = ops.attend(q, gate[0] if gate else None, self.scale, rows, kv, self.is_gate_sigmoid)  # [T, N * D]
         return ops.linear(attended, [self.output])  # [T, H]
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    attention: Attention
+    attention: Attention | DeltaNet
     ffn_norm: Tensor
     ffn: Ffn | None  # a dense layer's feed-forward network, or a sparse layer's shared expert
     router: Router | None  # None in a dense layer
+    ffn_gate: Tensor | None = None  # [H]. The shared expert's output is scaled by sigmoid(ffn_gate . hidden).
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Decoder:
         ops: Kernels,
         tokens: Tensor,
         rows: BatchRows,
-        kv: Sequence[KvLayer],
+        kv: Sequence[KvLayer | StateLayer],
         experts: Experts | None,
         taps: Taps | None = None,
     ) -> Tensor:
@@ -93,7 +99,7 @@ class Decoder:
         ops.add_norm(residual, None, input_norms[0], eps, out=hidden)
         for index, layer in enumerate(self.layers):
             with ops.workspace.scope():  # a scope frees its temporary tensors when it ends
-                attended = layer.attention(ops, hidden, rotations[config.layers[index].rope], rows, kv[index])
+                attended = self._attend(ops, hidden, index, rotations, rows, kv[index])
                 update = ResidualUpdate(config.residual_scale, attended)
                 ops.add_norm(residual, update, layer.ffn_norm, eps, out=hidden)
             with ops.workspace.scope():
@@ -103,12 +109,41 @@ class Decoder:
                 taps.hidden_states.append(ops.norm(residual, taps.norms[index], taps.eps))
         return hidden
 
+    def accept_drafts(self, ops: Kernels, rows: int, segments: Tensor, kv: Sequence[KvLayer | StateLayer]) -> None:
+        """Adds the last step's accepted drafts, which `segments` names among its first `rows`, to the recurrent states.
+
+        A state cannot be rolled back, so that step itself has left all of its drafts out.
+        """
+        for layer, states in zip(self.layers, kv, strict=True):
+            if isinstance(layer.attention, DeltaNet):
+                assert isinstance(states, StateLayer)
+                with ops.workspace.scope():
+                    layer.attention.replay(ops, rows, segments, states)
+
+    def _attend(
+        self,
+        ops: Kernels,
+        hidden: Tensor,
+        index: int,
+        rotations: dict[Rope, Rotation],
+        rows: BatchRows,
+        cache: KvLayer | StateLayer,
+    ) -> Tensor:
+        attention = self.layers[index].attention
+        if isinstance(attention, DeltaNet):
+            assert isinstance(cache, StateLayer) and rows.segments is not None
+            return attention(ops, hidden, rows.segments, cache)
+        assert isinstance(cache, KvLayer)
+        return attention(ops, hidden, rotations[self.config.layers[index].rope], rows, cache)
+
     def _feed_forward(self, ops: Kernels, hidden: Tensor, index: int, experts: Experts | None) -> ResidualUpdate:
         layer, scale = self.layers[index], self.config.residual_scale
         dense = None
         if layer.ffn:
             with ops.side_stream():  # a shared expert runs at the same time as the routed ones
                 dense = ops.ffn(hidden, layer.ffn)  # [T, H]
+                if layer.ffn_gate is not None:
+                    ops.gate_rows(dense, hidden, layer.ffn_gate)
         if layer.router is None:
             return ResidualUpdate(scale, dense)
         assert experts

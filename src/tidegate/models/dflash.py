@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tidegate.kernels.operands import BatchRows, KvLayer, Matrix
 from tidegate.kernels.reference import Kernels
-from tidegate.models.decoder import Decoder, Taps
+from tidegate.models.decoder import Attention, Decoder, Taps
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class DFlash:
         context = ops.norm(ops.linear(joined, [self.mixer]), self.context_norm, eps)  # [T, H]
         rotations = self.decoder.rotations(rows)
         for index, layer in enumerate(self.decoder.layers):
+            assert isinstance(layer.attention, Attention)
             with ops.workspace.scope():
                 normed = ops.norm(context, layer.attention_norm, eps)
                 k, v = ops.linear(normed, self.kv_projections[index]).chunk(2, dim=1)

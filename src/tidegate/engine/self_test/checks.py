@@ -77,8 +77,9 @@ class KernelChecks:
             attention, has_ffn, top_k = layer.attention, layer.ffn is not None, config.top_k if layer.router else 0
             for matrix in (*attention.projections, attention.output):
                 yield f"matmul, {_describe(matrix)}", partial(self._matmul, matrix)
-            name = f"attention, widths {attention.widths}, window {layer_config.window}"
-            yield f"{name}, {self._footprint.kv_type.value} KV", partial(self._attention, attention, layer_config)
+            if isinstance(attention, Attention):
+                name = f"attention, widths {attention.widths}, window {layer_config.window}"
+                yield f"{name}, {self._footprint.kv_type.value} KV", partial(self._attention, attention, layer_config)
             name = f"RMS norm, width {config.hidden}, adding {int(has_ffn)} dense and {top_k} routed outputs"
             yield name, partial(self._norm, config, has_ffn, top_k)
             if layer.ffn:

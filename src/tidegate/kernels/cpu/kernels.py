@@ -28,9 +28,10 @@ class CpuKernels(Kernels):
     ) -> None:
         self.library.add_norm(residual, update, weight, eps, out)
 
-    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    def linear(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor | None = None) -> Tensor:
         widths = [matrix.rows for matrix in matrices]
-        out = torch.empty(len(x), sum(widths))
+        if out is None:
+            out = torch.empty(len(x), sum(widths))
         for matrix, part in zip(matrices, out.split_with_sizes(widths, dim=1), strict=True):
             self.library.linear(x, matrix.data, matrix.format, matrix.rows, part)
         return out
@@ -65,7 +66,10 @@ class CpuKernels(Kernels):
         self.library.rope_and_cache((q, k, v), norms, rotation, rows, kv, out)
         return out
 
-    def attend(self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer) -> Tensor:
+    def attend(
+        self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, is_sigmoid: bool = False
+    ) -> Tensor:
+        assert not is_sigmoid
         out = torch.empty(len(q), q.shape[1] * q.shape[2])
         self.library.attend(q, gate, scale, rows, kv, out)
         return out

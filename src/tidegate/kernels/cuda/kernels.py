@@ -41,9 +41,10 @@ class CudaKernels(TritonKernels):
         get_rows(self.gpu, table, tokens, out)
         return out
 
-    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    def linear(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor | None = None) -> Tensor:
         widths = [matrix.rows for matrix in matrices]
-        out = self.workspace.take(BF16, len(x), -(-sum(widths) // 16) * 16)[:, : sum(widths)]
+        if out is None:
+            out = self.workspace.take(BF16, len(x), -(-sum(widths) // 16) * 16)[:, : sum(widths)]
         for matrix, part in zip(matrices, out.split(widths, dim=1), strict=True):
             if len(x) <= MAX_DENSE_GEMV_ROWS:
                 matmul(self.gpu, MatmulShape(matrix.rows, matrix.columns, matrix.format), matrix.data, x, part)

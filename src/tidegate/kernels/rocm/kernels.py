@@ -32,9 +32,10 @@ class RocmKernels(TritonKernels):
         )  # fmt: skip
         return out
 
-    def linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    def linear(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor | None = None) -> Tensor:
         widths = [matrix.rows for matrix in matrices]
-        out = self.activations(len(x), -(-sum(widths) // 16) * 16)[:, : sum(widths)]
+        if out is None:
+            out = self.activations(len(x), -(-sum(widths) // 16) * 16)[:, : sum(widths)]
         for matrix, part in zip(matrices, out.split(widths, dim=1), strict=True):
             self._matmul(x, matrix.data, part, len(x), (matrix.format, 0))
         return out

@@ -103,7 +103,10 @@ class TritonKernels(Kernels):
         )  # fmt: skip
         return out
 
-    def attend(self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer) -> Tensor:
+    def attend(
+        self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, is_sigmoid: bool = False
+    ) -> Tensor:
+        assert not is_sigmoid
         _, heads, head_dim = q.shape
         out = self.workspace.take(BF16, len(q), heads * head_dim)
         scale *= math.log2(math.e)
