@@ -22,7 +22,6 @@ from tidegate.engine.load import load_engine
 from tidegate.engine.messages import Request, Sampling, Token
 from tidegate.engine.settings import Settings
 from tidegate.kernels.cuda.device import CudaDevice
-from tidegate.planning.footprint import projections
 from tidegate.planning.roofline import kv_bytes_read
 
 STEPS_PROFILED = 8
@@ -101,8 +100,10 @@ def prefill_bounds(engine: Engine, length: int, flops: float) -> dict[str, float
         ffns = [layer.ffn] * bool(layer.ffn) + list(layer.experts[: model.config.top_k])
         window = min(config.window or length, length)
         multiplications["gemm"] += sum(3 * ffn.gate.rows * ffn.gate.columns for ffn in ffns)
-        multiplications["cuBLAS"] += sum(matrix.rows * matrix.columns for matrix in (*projections(layer), layer.output))
-        multiplications["prefill_attention"] += 2 * layer.q.rows * window * (1 - window / length / 2)
+        multiplications["cuBLAS"] += sum(
+            matrix.rows * matrix.columns for matrix in (*layer.attention.projections, layer.attention.output)
+        )
+        multiplications["prefill_attention"] += 2 * layer.attention.output.columns * window * (1 - window / length / 2)
     return {name: 2 * length * count / flops for name, count in multiplications.items()}
 
 

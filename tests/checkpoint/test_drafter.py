@@ -45,16 +45,22 @@ def test_each_matrix_is_found_in_either_container(tmp_path, target, config, writ
     for index, layer in enumerate(drafter.layers):
         parts = {
             "input_layernorm": [layer.attention_norm],
-            "self_attn.qkv_proj": [layer.q, layer.k, layer.v],
-            "self_attn.q_norm": [layer.q_norm],
-            "self_attn.k_norm": [layer.k_norm],
-            "self_attn.g_proj": [layer.gate],
-            "self_attn.o_proj": [layer.output],
+            "self_attn.qkv_proj": [layer.attention.q, layer.attention.k, layer.attention.v],
+            "self_attn.q_norm": [layer.attention.q_norm],
+            "self_attn.k_norm": [layer.attention.k_norm],
+            "self_attn.g_proj": [layer.attention.gate],
+            "self_attn.o_proj": [layer.attention.output],
             "post_attention_layernorm": [layer.ffn_norm],
             **{f"mlp.{part}_proj": [getattr(layer.ffn, part)] for part in ("gate", "up", "down")},
         }
         found |= {f"layers.{index}.{stem}": matrices for stem, matrices in parts.items()}
-        assert (layer.q.rows, layer.k.rows, layer.v.rows, layer.router, layer.experts) == (768, 256, 256, None, ())
+        assert (
+            layer.attention.q.rows,
+            layer.attention.k.rows,
+            layer.attention.v.rows,
+            layer.router,
+            layer.experts,
+        ) == (768, 256, 256, None, ())
     assert {f"{stem}.weight" for stem in found} == set(weights)
     for stem, matrices in found.items():
         expected = torch.atleast_2d(weights[f"{stem}.weight"]).float()
@@ -87,7 +93,15 @@ def test_a_gguf_that_states_no_window_has_512(tmp_path, target, config):
 def test_a_config_alone_implies_the_same_matrices(tmp_path, target):
     def sizes(drafter):
         layer = drafter.layers[-1]
-        matrices = (drafter.fc, *drafter.target_norms, layer.q, layer.k, layer.v, layer.gate, layer.ffn.down)
+        matrices = (
+            drafter.fc,
+            *drafter.target_norms,
+            layer.attention.q,
+            layer.attention.k,
+            layer.attention.v,
+            layer.attention.gate,
+            layer.ffn.down,
+        )
         return [(matrix.format, matrix.rows, matrix.columns) for matrix in matrices]
 
     folder = write_drafter(tmp_path, target)

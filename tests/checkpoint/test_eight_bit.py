@@ -101,7 +101,7 @@ def test_experts_are_converted_unasked_only_where_that_ends_file_reads(
     )
     assert (plan.unconverted is not None, plan.file_bytes > 0) == (is_converted, reads_the_file)
     assert any("--no-eight-bit" in line for line in describe(plan, "a GPU")) == is_converted
-    assert plan.footprint.model.layers[0].q.format is Format.BF16
+    assert plan.footprint.model.layers[0].attention.q.format is Format.BF16
 
 
 def test_conversations_of_the_unconverted_model_open_but_not_the_reverse(laguna, tmp_path, monkeypatch):

@@ -39,8 +39,16 @@ def write(tmp_path, tensors):
 def matrices(model):
     found = [model.embedding, model.norm, model.head]
     for layer in model.layers:
-        found += [layer.attention_norm, layer.q, layer.k, layer.v, layer.gate, layer.q_norm, layer.k_norm]
-        found += [layer.output, layer.ffn_norm, layer.router, layer.router_bias]
+        found += [
+            layer.attention_norm,
+            layer.attention.q,
+            layer.attention.k,
+            layer.attention.v,
+            layer.attention.gate,
+            layer.attention.q_norm,
+            layer.attention.k_norm,
+        ]
+        found += [layer.attention.output, layer.ffn_norm, layer.router, layer.router_bias]
         found += [part for ffn in (layer.ffn, *layer.experts) if ffn for part in (ffn.gate, ffn.up, ffn.down)]
     return [matrix for matrix in found if matrix]
 
@@ -61,7 +69,7 @@ def test_granite_rotates_neighbours_because_its_rows_are_reordered(tmp_path):
     layers = tuple(replace(layer, rope=replace(layer.rope, interleaved=True)) for layer in original.config.layers)
     assert converted.config == replace(original.config, layers=layers)
     assert converted.head is converted.embedding
-    ours, theirs = converted.layers[2], original.layers[2]
+    ours, theirs = converted.layers[2].attention, original.layers[2].attention
     np.testing.assert_allclose(decoded(ours.k)[:4], decoded(theirs.k)[[0, 32, 1, 33]], atol=1e-6, equal_nan=False)
     assert np.array_equal(decoded(ours.experts[7].up), decoded(theirs.experts[7].up))
 

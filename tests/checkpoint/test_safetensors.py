@@ -118,7 +118,7 @@ def test_every_laguna_tensor_finds_its_place(write, weights):
 def test_a_model_like_m1_has_no_window_and_a_gate_for_each_element(tmp_path):
     model = read_model(tiny.write_laguna(tmp_path, **SMALL, sliding_window=0, gating="per-element"))
     assert model.config.window is None
-    assert [layer.gate.rows for layer in model.layers] == [4 * 128] * 2
+    assert [layer.attention.gate.rows for layer in model.layers] == [4 * 128] * 2
 
 
 def test_granite_experts_are_cut_from_their_stacks(tmp_path):
@@ -130,7 +130,7 @@ def test_granite_experts_are_cut_from_their_stacks(tmp_path):
     assert holds(layer.experts[5].gate, gate)
     assert holds(layer.experts[5].up, up)
     assert holds(layer.experts[5].down, weights[f"{LAYER}.block_sparse_moe.output_linear.weight"][5])
-    assert (layer.gate, layer.q_norm, layer.ffn, layer.router_bias) == (None,) * 4
+    assert (layer.attention.gate, layer.attention.q_norm, layer.ffn, layer.router_bias) == (None,) * 4
     assert model.head is model.embedding
     assert (model.config.embedding_scale, model.config.residual_scale, model.config.logit_scale) == (12, 0.22, 1 / 6)
 
@@ -173,7 +173,7 @@ def test_fused_experts_whose_halves_share_an_fp8_block_are_refused(write):
 @pytest.mark.parametrize(("format", "parts", "ignored"), PACKINGS)
 def test_a_format_is_told_from_its_tensors(write, format, parts, ignored):
     kv_scales = {f"{LAYER}.self_attn.{part}_scale": torch.ones(1) for part in "kv"}
-    q = read_model(write(in_place_of_q(parts | ignored) | kv_scales)).layers[1].q
+    q = read_model(write(in_place_of_q(parts | ignored) | kv_scales)).layers[1].attention.q
     assert (q.format, q.rows, q.columns) == (format, ROWS, COLUMNS)
     assert holds(q, *(noise(*kind) for kind in parts.values()))
 

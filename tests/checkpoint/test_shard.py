@@ -67,8 +67,12 @@ def test_the_ranks_blocks_add_up_to_the_whole_ones(tmp_path, parallel):
         return (F.silu(x @ values(ffn.gate).T) * (x @ values(ffn.up).T)) @ values(ffn.down).T
 
     def attention_of_one_token(layer):
-        heads = (x @ values(layer.v).T).unflatten(1, (-1, 128)).repeat_interleave(layer.q.rows // layer.v.rows, 1)
-        return (heads * (x @ values(layer.gate).T)[..., None]).flatten(1) @ values(layer.output).T
+        heads = (
+            (x @ values(layer.attention.v).T)
+            .unflatten(1, (-1, 128))
+            .repeat_interleave(layer.attention.q.rows // layer.attention.v.rows, 1)
+        )
+        return (heads * (x @ values(layer.attention.gate).T)[..., None]).flatten(1) @ values(layer.attention.output).T
 
     layers = [shard(model, parallel, rank).layers[1] for rank in range(parallel.ranks)]
     for block, ranks in [

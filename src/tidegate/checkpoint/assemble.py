@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tidegate.checkpoint.config import DeltaNetConfig
 from tidegate.checkpoint.formats.tensors import TensorTable
 from tidegate.checkpoint.names import (
     DrafterNames,
@@ -12,7 +13,17 @@ from tidegate.checkpoint.names import (
     TensorNames,
 )
 from tidegate.checkpoint.spec import DrafterSpec, ModelSpec
-from tidegate.checkpoint.stored import StoredDrafter, StoredFfn, StoredLayer, StoredMatrix, StoredModel
+from tidegate.checkpoint.stored import (
+    StoredAttention,
+    StoredDeltaNet,
+    StoredDrafter,
+    StoredFfn,
+    StoredLayer,
+    StoredMatrix,
+    StoredModel,
+)
+from tidegate.checkpoint.transforms.elementwise import negative_exp, plus_one
+from tidegate.checkpoint.transforms.slicing import deinterleave_rows
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import MAX_DRAFTS
 
@@ -21,14 +32,15 @@ def assemble(spec: ModelSpec, tensors: TensorTable, names: TensorNames) -> Store
     config = spec.config
     embedding = tensors.matrix(names.embedding, config.vocab, config.hidden)
     layers = _layers(spec, tensors, names)
-    norm = tensors.vector(f"{names.norm}.weight", config.hidden)
+    norm = _norm(tensors, names, names.norm, config.hidden)
     if spec.is_tied:
         head = embedding
         tensors.ignore(f"{names.head}.weight")  # Some tools save a copy of the embedding under this name.
     else:
         head = tensors.matrix(names.head, config.vocab, config.hidden)
+    skipped = dict.fromkeys(part for prefix, part in spec.skipped.items() if tensors.ignore_under(prefix))
     tensors.refuse_leftovers()
-    return StoredModel(config, embedding, layers, norm, head)
+    return StoredModel(config, embedding, layers, norm, head, skipped=tuple(skipped))
 
 
 def assemble_drafter(spec: DrafterSpec, tensors: TensorTable, names: DrafterNames) -> StoredDrafter:
@@ -57,6 +69,11 @@ def _layers(spec: ModelSpec, tensors: TensorTable, names: TensorNames) -> tuple[
     return tuple(_LayerReader(spec, tensors, names, index).layer() for index in range(len(spec.layers)))
 
 
+def _norm(tensors: TensorTable, names: TensorNames, stem: str, length: int) -> StoredMatrix:
+    weight = tensors.vector(f"{stem}.weight", length)
+    return plus_one(weight) if names.are_norms_zero_centred else weight
+
+
 @dataclass(frozen=True)
 class _LayerReader:
     spec: ModelSpec
@@ -66,25 +83,55 @@ class _LayerReader:
 
     def layer(self) -> StoredLayer:
         config, layer, names = self.spec.config, self.spec.layers[self.index], self.names
-        hidden, heads = config.hidden, config.layers[self.index].heads
+        hidden, delta_net = config.hidden, config.layers[self.index].delta_net
         ffn_stem = names.shared_expert if layer.expert_width else names.dense_ffn
-        for name in names.kv_scales:  # The 8-bit KV caches compute a scale for each vector instead.
-            self.tensors.ignore(self.full_name(name))
-        q, k, v = self.qkv(heads)
         return StoredLayer(
             attention_norm=self.norm(names.attention_norm, hidden),
-            q=q,
-            k=k,
-            v=v,
-            gate=self.attention_gate(heads) if layer.has_attention_gate else None,
-            q_norm=self.norm(names.q_norm, config.head_dim) if layer.has_qk_norm else None,
-            k_norm=self.norm(names.k_norm, config.head_dim) if layer.has_qk_norm else None,
-            output=self.matrix(names.output, hidden, heads * config.head_dim),
+            attention=self.delta_net(delta_net) if delta_net else self.attention(),
             ffn_norm=self.norm(names.ffn_norm, hidden),
             ffn=self.ffn(ffn_stem, layer.ffn_width) if layer.ffn_width else None,
             router=self.router() if layer.expert_width else None,
             router_bias=self.router_bias() if layer.has_router_bias else None,
             experts=self.experts(layer.expert_width) if layer.expert_width else (),
+            ffn_gate=self.shared_expert_gate() if layer.has_shared_expert_gate else None,
+        )
+
+    def attention(self) -> StoredAttention:
+        config, layer, names = self.spec.config, self.spec.layers[self.index], self.names
+        heads, gate = config.layers[self.index].heads, None
+        for name in names.kv_scales:  # The 8-bit KV caches compute a scale for each vector instead.
+            self.tensors.ignore(self.full_name(name))
+        q, k, v = self.qkv(2 * heads if names.is_gate_in_q else heads)
+        if names.is_gate_in_q:
+            q, gate = deinterleave_rows(q, config.head_dim)
+        elif layer.has_attention_gate:
+            gate = self.attention_gate(heads)
+        return StoredAttention(
+            q=q,
+            k=k,
+            v=v,
+            gate=gate,
+            q_norm=self.norm(names.q_norm, config.head_dim) if layer.has_qk_norm else None,
+            k_norm=self.norm(names.k_norm, config.head_dim) if layer.has_qk_norm else None,
+            output=self.matrix(names.output, config.hidden, heads * config.head_dim),
+        )
+
+    def delta_net(self, sizes: DeltaNetConfig) -> StoredDeltaNet:
+        names, hidden, heads = self.names.delta_net, self.spec.config.hidden, sizes.value_heads
+        assert names, "a family with delta nets must name their tensors"
+        values = heads * sizes.value_dim
+        channels = 2 * sizes.key_heads * sizes.key_dim + values
+        decay = self.tensors.vector(self.full_name(names.decay), heads)
+        return StoredDeltaNet(
+            qkv=self.matrix(names.qkv, channels, hidden),
+            z=self.matrix(names.z, values, hidden),
+            beta=self.matrix(names.beta, heads, hidden),
+            alpha=self.matrix(names.alpha, heads, hidden),
+            conv=self.tensors.small(self.full_name(f"{names.conv}.weight"), channels, sizes.conv_width),
+            decay=negative_exp(decay) if names.is_decay_logarithm else decay,
+            dt_bias=self.tensors.vector(self.full_name(names.dt_bias), heads),
+            norm=self.tensors.vector(self.full_name(f"{names.norm}.weight"), sizes.value_dim),
+            output=self.matrix(names.output, hidden, values),
         )
 
     def qkv(self, heads: int) -> list[StoredMatrix]:
@@ -108,6 +155,10 @@ class _LayerReader:
         assert self.names.router_bias, "a family with a router bias must name its tensor"
         return self.tensors.vector(self.full_name(self.names.router_bias), self.spec.config.experts)
 
+    def shared_expert_gate(self) -> StoredMatrix:
+        assert self.names.shared_expert_gate, "a family that gates its shared expert must name the gate's tensor"
+        return self.tensors.small(self.full_name(f"{self.names.shared_expert_gate}.weight"), 1, self.spec.config.hidden)
+
     def experts(self, width: int) -> tuple[StoredFfn, ...]:
         count, hidden = self.spec.config.experts, self.spec.config.hidden
         # If no layout is there, reading the usual one reports its first tensor as missing.
@@ -127,7 +178,7 @@ class _LayerReader:
         return tuple(map(StoredFfn, gates, ups, downs))
 
     def has_layout(self, layout: ExpertLayout) -> bool:
-        stem = layout.down if isinstance(layout, FusedExperts) else layout.stem.format(expert=0, part="down")
+        stem = layout.gate_up if isinstance(layout, FusedExperts) else layout.stem.format(expert=0, part="up")
         return self.tensors.has_weight(self.full_name(stem))
 
     def refuse_mixed_formats(self, experts: tuple[StoredFfn, ...]) -> None:
@@ -149,7 +200,7 @@ class _LayerReader:
         return self.tensors.matrix(self.full_name(stem), rows, columns)
 
     def norm(self, stem: str, length: int) -> StoredMatrix:
-        return self.tensors.vector(self.full_name(f"{stem}.weight"), length)
+        return _norm(self.tensors, self.names, self.full_name(stem), length)
 
     def full_name(self, name: str) -> str:
         return self.names.layer.format(index=self.index) + name

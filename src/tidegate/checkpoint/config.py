@@ -34,10 +34,24 @@ class Scoring(Enum):
 
 
 @dataclass(frozen=True)
+class DeltaNetConfig:
+    """The sizes of a gated delta net, which takes the place of attention and keeps a recurrent state instead of KV."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int  # the tokens that the convolution reads, the current one included
+    # If true, value head n uses key head n % key_heads, as in GGUF. If not, neighbouring value heads share a key head.
+    is_tiled: bool
+
+
+@dataclass(frozen=True)
 class LayerConfig:
     heads: int  # query heads
     window: int | None  # the sliding window in tokens, the query's own included; None in a global layer
     rope: Rope
+    delta_net: DeltaNetConfig | None = None  # A layer that has one has no query heads, and does not use its `rope`.
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,12 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what each block adds to the residual stream
     logit_scale: float = 1.0
+    is_gate_sigmoid: bool = False  # Otherwise the attention output's gate goes through softplus.
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether any layer keeps a recurrent state."""
+        return any(layer.delta_net for layer in self.layers)
 
     @property
     def window(self) -> int | None:

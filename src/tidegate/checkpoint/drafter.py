@@ -62,8 +62,14 @@ def _own_drafter(model: Path, repository: str | None) -> str:
     return repository
 
 
+def refuse_hybrid_target(model: StoredModel) -> None:
+    if model.config.is_hybrid:
+        raise TidegateError("a model with gated delta net layers cannot use a DFlash drafter; use --draft lookup")
+
+
 def with_drafter(model: StoredModel, path: Path) -> StoredModel:
     """`path` is a folder of safetensors, a GGUF file, or, for planning alone, a config.json."""
+    refuse_hybrid_target(model)
     with explaining_os_errors(path):
         if path.is_dir():
             spec = laguna_dflash.json_drafter(read_config(path))

@@ -11,7 +11,7 @@ what models did before. It is then written, under its own name, only for the mod
 from dataclasses import fields
 from typing import Any
 
-from tidegate.checkpoint.config import LayerConfig, ModelConfig, Rope, Scoring, Yarn
+from tidegate.checkpoint.config import DeltaNetConfig, LayerConfig, ModelConfig, Rope, Scoring, Yarn
 
 # For each class: its label, and the attribute that is written under each field's label, in the order of writing.
 _LABELS: dict[type, tuple[str, dict[str, str]]] = {
@@ -37,6 +37,17 @@ _LABELS: dict[type, tuple[str, dict[str, str]]] = {
         },
     ),
     LayerConfig: ("LayerConfig", {"heads": "heads", "window": "window", "rope": "rope"}),
+    DeltaNetConfig: (
+        "DeltaNetConfig",
+        {
+            "key_heads": "key_heads",
+            "value_heads": "value_heads",
+            "key_dim": "key_dim",
+            "value_dim": "value_dim",
+            "conv_width": "conv_width",
+            "is_tiled": "is_tiled",
+        },
+    ),
     Rope: ("Rope", {"dims": "dims", "theta": "theta", "yarn": "yarn", "interleaved": "interleaved"}),
     Yarn: (
         "Yarn",

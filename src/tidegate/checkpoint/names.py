@@ -4,7 +4,9 @@ Most names are stems, such as `self_attn.q_proj`, to which `.weight` or a quanti
 stem, `{part}` stands for gate, up or down.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+WRAPPED_PREFIX = "model.language_model."  # where a multimodal checkpoint keeps what is otherwise under `model.`
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,20 @@ ExpertLayout = SeparateExperts | StackedExperts | FusedExperts
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetNames:
+    qkv: str
+    z: str
+    beta: str
+    alpha: str
+    conv: str
+    decay: str  # a whole name, as is `dt_bias`
+    is_decay_logarithm: bool  # whether that tensor holds A_log, and not yet -exp(A_log)
+    dt_bias: str
+    norm: str
+    output: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class TensorNames:
     """A layer's `LayerSpec` decides which of these names are looked up."""
 
@@ -46,16 +62,27 @@ class TensorNames:
     v: str
     qkv: str | None = None  # one tensor that takes the place of q, k and v, with their rows in that order
     attention_gate: str | None = None
+    is_gate_in_q: bool = False  # If true, each head's rows of q are followed by as many rows of its gate.
+    delta_net: DeltaNetNames | None = None
     q_norm: str
     k_norm: str
     output: str
     ffn_norm: str
     dense_ffn: str
     shared_expert: str
+    shared_expert_gate: str | None = None
     router: str
     router_bias: str | None = None  # a whole name, not a stem
     experts: tuple[ExpertLayout, ...]  # the layouts that a checkpoint may have, the usual one first
     kv_scales: tuple[str, ...] = ()  # the whole names of tensors that are accepted and not used
+    are_norms_zero_centred: bool = False  # If true, a norm scales by 1 + its weight. A delta net's own norm never does.
+
+    def wrapped(self) -> "TensorNames":
+        """Returns the names that the same model has inside a multimodal checkpoint."""
+        embedding, norm, layer = (
+            WRAPPED_PREFIX + name.removeprefix("model.") for name in (self.embedding, self.norm, self.layer)
+        )
+        return replace(self, embedding=embedding, norm=norm, layer=layer)
 
 
 @dataclass(frozen=True)
@@ -84,7 +111,7 @@ GGUF = TensorNames(
     shared_expert="ffn_{part}_shexp",
     router="ffn_gate_inp",
     router_bias="exp_probs_b.bias",
-    experts=(StackedExperts("ffn_{part}_exps"),),
+    experts=(StackedExperts("ffn_{part}_exps"), FusedExperts("ffn_gate_up_exps", "ffn_down_exps")),
 )
 
 TRANSFORMERS = TensorNames(

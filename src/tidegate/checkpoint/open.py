@@ -51,7 +51,8 @@ def _gguf_model(path: Path) -> StoredModel:
 def _json_model(config: Fields, tensors_of: Callable[[Fields], TensorTable]) -> StoredModel:
     spec = json_spec(config)
     refuse_contradictions(spec.config, config.path)
-    return assemble(spec, tensors_of(config), json_family(config).safetensors_names)
+    tensors, names = tensors_of(config), json_family(config).safetensors_names
+    return assemble(spec, tensors, names.wrapped() if tensors.is_wrapped() else names)
 
 
 def read_config(folder: Path) -> Fields:

@@ -1,7 +1,8 @@
 """What a family reads from a checkpoint's configuration: the model's config, and which tensors it must have."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tidegate.checkpoint.config import ModelConfig
@@ -20,6 +21,7 @@ class LayerSpec:
     has_qk_norm: bool = False
     has_attention_gate: bool = False
     has_router_bias: bool = False
+    has_shared_expert_gate: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class ModelSpec:
     config: ModelConfig
     layers: tuple[LayerSpec, ...]
     is_tied: bool  # whether the embedding is also the output head
+    # The parts of a checkpoint that are not loaded: the words for each, by the prefix of its tensors' names.
+    skipped: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,10 @@ def refuse_contradictions(config: ModelConfig, path: Path) -> None:
     if config.top_k > config.experts:
         raise refuse(f"a token cannot use {config.top_k} of {config.experts} experts")
     for layer in config.layers:
+        if net := layer.delta_net:
+            if net.value_heads % net.key_heads:
+                raise refuse(f"{net.value_heads} value heads cannot share {net.key_heads} key heads evenly")
+            continue
         if layer.heads < 1 or layer.heads % config.kv_heads:
             raise refuse(f"{layer.heads} query heads cannot share {config.kv_heads} key heads evenly")
         if layer.rope.dims % 2 or not 0 < layer.rope.dims <= config.head_dim:

@@ -27,7 +27,7 @@ def open_by_path(path: Path) -> int:
 class Extent:
     """A range of `nbytes` bytes in a file.
 
-    A slice of a matrix's columns is not contiguous. It is `runs` equal ranges whose starts are `stride` bytes apart.
+    A slice of a matrix may not be contiguous. It is then `runs` equal ranges whose starts are `stride` bytes apart.
     """
 
     path: Path
@@ -112,8 +112,7 @@ class StoredFfn:
 
 
 @dataclass(frozen=True)
-class StoredLayer:
-    attention_norm: StoredMatrix
+class StoredAttention:
     q: StoredMatrix
     k: StoredMatrix
     v: StoredMatrix
@@ -121,11 +120,51 @@ class StoredLayer:
     q_norm: StoredMatrix | None
     k_norm: StoredMatrix | None
     output: StoredMatrix
+
+    @property
+    def projections(self) -> list[StoredMatrix]:
+        """The matrices that read the layer's input."""
+        return [matrix for matrix in (self.q, self.k, self.v, self.gate) if matrix]
+
+    @property
+    def floats(self) -> list[StoredMatrix]:
+        """The small weights, which are loaded as fp32."""
+        return [norm for norm in (self.q_norm, self.k_norm) if norm]
+
+
+@dataclass(frozen=True)
+class StoredDeltaNet:
+    """A gated delta net. Each value head's state is scaled by exp(decay * softplus(alpha(x) + dt_bias)) at a token."""
+
+    qkv: StoredMatrix
+    z: StoredMatrix  # the output's gate
+    beta: StoredMatrix  # This and `alpha` have a row for each value head.
+    alpha: StoredMatrix
+    conv: StoredMatrix  # [the rows of qkv, conv_width], with the current token's weight last
+    decay: StoredMatrix  # -exp(A_log)
+    dt_bias: StoredMatrix
+    norm: StoredMatrix  # All the value heads share it.
+    output: StoredMatrix
+
+    @property
+    def projections(self) -> list[StoredMatrix]:
+        return [self.qkv, self.z, self.beta, self.alpha]
+
+    @property
+    def floats(self) -> list[StoredMatrix]:
+        return [self.conv, self.decay, self.dt_bias, self.norm]
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    attention_norm: StoredMatrix
+    attention: StoredAttention | StoredDeltaNet
     ffn_norm: StoredMatrix
     ffn: StoredFfn | None  # a dense layer's FFN, or an MoE layer's shared expert
     router: StoredMatrix | None
     router_bias: StoredMatrix | None
     experts: Sequence[StoredFfn]  # the routed experts, which all have one layout; empty in a dense layer
+    ffn_gate: StoredMatrix | None = None  # a vector; the shared expert's output is scaled by sigmoid(ffn_gate . x)
 
 
 @dataclass(frozen=True)
@@ -151,6 +190,7 @@ class StoredModel:
     norm: StoredMatrix
     head: StoredMatrix  # the same object as `embedding` when the two are tied
     drafter: StoredDrafter | None = None
+    skipped: tuple[str, ...] = ()  # the parts of the checkpoint that are not loaded, in words for the user
 
     @property
     def all_layers(self) -> tuple[StoredLayer, ...]:
@@ -168,7 +208,8 @@ class StoredModel:
             digest.update(encode((self.drafter.config, self.drafter.target_layers)).encode())
         matrices = [self.embedding]
         for layer in self.all_layers:
-            matrices += [layer.q, layer.output, *(network.down for network in (layer.ffn, *layer.experts) if network)]
+            matrices += [layer.attention.projections[0], layer.attention.output]
+            matrices += [network.down for network in (layer.ffn, *layer.experts) if network]
             norm = np.empty(layer.attention_norm.nbytes, np.uint8)
             layer.attention_norm.read_into(norm)
             digest.update(norm.data)

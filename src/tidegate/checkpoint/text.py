@@ -54,7 +54,8 @@ def folder_text(folder: Path, config: Fields) -> TextAssets:
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
     settings = read_optional_json(folder / "tokenizer_config.json")
     generation = read_optional_json(folder / "generation_config.json")
-    stops = _token_ids(config, "eos_token_id", tokenizer) + _token_ids(generation, "eos_token_id", tokenizer)
+    sources = config, config.section("text_config"), generation
+    stops = [token for fields in sources for token in _token_ids(fields, "eos_token_id", tokenizer)]
     return TextAssets(
         name=repository_of(folder) or folder.resolve().name,
         tokenizer=tokenizer,

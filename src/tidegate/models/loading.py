@@ -3,13 +3,12 @@
 from torch import Tensor, device
 
 from tidegate.checkpoint.config import ModelConfig, Rope, Scoring
-from tidegate.checkpoint.stored import StoredDrafter, StoredLayer, StoredMatrix, StoredModel
+from tidegate.checkpoint.stored import StoredAttention, StoredDrafter, StoredLayer, StoredMatrix, StoredModel
 from tidegate.kernels.operands import HeadNorms, Matrix, Router
 from tidegate.memory.weight_loader import WeightLoader
 from tidegate.models.decoder import Attention, Decoder, Layer
 from tidegate.models.dflash import DFlash
 from tidegate.models.rope import Rotary
-from tidegate.planning.footprint import projections
 
 
 def build_decoder(stored: StoredModel, loader: WeightLoader, torch_device: device) -> Decoder:
@@ -19,7 +18,7 @@ def build_decoder(stored: StoredModel, loader: WeightLoader, torch_device: devic
     return Decoder(
         config,
         embedding,
-        tuple(_layer(config, layer, loader.stacked(projections(layer)), loader) for layer in stored.layers),
+        tuple(_layer(config, layer, loader.stacked(layer.attention.projections), loader) for layer in stored.layers),
         norm=_vector(stored.norm, loader),
         head=embedding if stored.head is stored.embedding else loader.matrix(stored.head),
         rotaries=_rotaries(config, torch_device),
@@ -27,18 +26,18 @@ def build_decoder(stored: StoredModel, loader: WeightLoader, torch_device: devic
 
 
 def build_drafter(stored: StoredDrafter, target: Decoder, loader: WeightLoader, torch_device: device) -> DFlash:
-    config, layers = stored.config, []
-    kv_projections = tuple(loader.stacked([layer.k, layer.v]) for layer in stored.layers)
-    for layer, k_and_v in zip(stored.layers, kv_projections, strict=True):
-        q, *gate = (loader.matrix(matrix) for matrix in (layer.q, layer.gate) if matrix)
-        layers.append(_layer(config, layer, (q, *k_and_v, *gate), loader))
+    config, layers, kv_projections = stored.config, [], []
+    for layer in stored.layers:
+        q, k, v, *gate = layer.attention.projections
+        kv_projections.append(loader.stacked([k, v]))
+        layers.append(_layer(config, layer, (loader.matrix(q), *kv_projections[-1], *map(loader.matrix, gate)), loader))
     norm = _vector(stored.norm, loader)
     return DFlash(
         Decoder(config, target.embedding, tuple(layers), norm, target.head, _rotaries(config, torch_device)),
         {layer: _vector(norm, loader) for layer, norm in zip(stored.target_layers, stored.target_norms, strict=True)},
         loader.matrix(stored.fc),
         _vector(stored.context_norm, loader),
-        kv_projections,
+        tuple(kv_projections),
         stored.mask_token,
     )
 
@@ -49,8 +48,10 @@ def _rotaries(config: ModelConfig, torch_device: device) -> dict[Rope, Rotary]:
 
 def _layer(config: ModelConfig, stored: StoredLayer, matrices: tuple[Matrix, ...], loader: WeightLoader) -> Layer:
     norms = router = None
-    if stored.q_norm and stored.k_norm:
-        norms = HeadNorms(_vector(stored.q_norm, loader), _vector(stored.k_norm, loader), config.norm_eps)
+    weights = stored.attention
+    assert isinstance(weights, StoredAttention)
+    if weights.q_norm and weights.k_norm:
+        norms = HeadNorms(_vector(weights.q_norm, loader), _vector(weights.k_norm, loader), config.norm_eps)
     if stored.router:
         router = Router(
             loader.floats(stored.router),
@@ -60,8 +61,8 @@ def _layer(config: ModelConfig, stored: StoredLayer, matrices: tuple[Matrix, ...
             config.router_softcap,
             config.routed_scale,
         )
-    widths = tuple(matrix.rows for matrix in projections(stored))
-    attention = Attention(matrices, widths, norms, loader.matrix(stored.output), config.attention_scale)
+    widths = tuple(matrix.rows for matrix in weights.projections)
+    attention = Attention(matrices, widths, norms, loader.matrix(weights.output), config.attention_scale)
     ffn = loader.ffn(stored.ffn) if stored.ffn else None
     return Layer(_vector(stored.attention_norm, loader), attention, _vector(stored.ffn_norm, loader), ffn, router)
 

@@ -23,11 +23,6 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def projections(layer: StoredLayer) -> list[StoredMatrix]:
-    """Returns the matrices that compute a layer's queries, keys, values and attention gate."""
-    return [matrix for matrix in (layer.q, layer.k, layer.v, layer.gate) if matrix]
-
-
 def _loaded_bytes(layers: Iterable[StoredLayer], matrices: list[StoredMatrix], floats: list[StoredMatrix]) -> int:
     """Returns the size of `layers` without their routed experts, plus that of `matrices` and `floats`.
 
@@ -35,9 +30,9 @@ def _loaded_bytes(layers: Iterable[StoredLayer], matrices: list[StoredMatrix], f
     """
     ffn_bytes = 0
     for layer in layers:
-        small = (layer.attention_norm, layer.ffn_norm, layer.q_norm, layer.k_norm, layer.router, layer.router_bias)
-        matrices = [*matrices, *projections(layer), layer.output]
-        floats = [*floats, *filter(None, small)]
+        small = (layer.attention_norm, layer.ffn_norm, layer.router, layer.router_bias, layer.ffn_gate)
+        matrices = [*matrices, *layer.attention.projections, layer.attention.output]
+        floats = [*floats, *layer.attention.floats, *filter(None, small)]
         ffn_bytes += layer.ffn.layout.nbytes if layer.ffn else 0
     sizes = [matrix.nbytes for matrix in matrices] + [4 * matrix.rows * matrix.columns for matrix in floats]
     return ffn_bytes + sum(map(aligned, sizes))
@@ -125,7 +120,7 @@ class Footprint:
 
     def _drafter_context_bytes(self, drafter: StoredDrafter, rows: int) -> int:
         """Returns the workspace in which the drafter turns the target's hidden states into its own KV."""
-        mixer, keys = drafter.fc, drafter.layers[0].k
+        mixer, keys = drafter.fc, drafter.layers[0].attention.projections[1]
         dequantized_weights = (
             2 * max(mixer.rows * mixer.columns, 2 * keys.rows * keys.columns) if rows > MAX_GEMV_ROWS else 0
         )
@@ -133,9 +128,11 @@ class Footprint:
 
     def _attention_bytes(self, layer: StoredLayer, rows: int) -> int:
         config = self.model.config
-        projected = sum(matrix.rows for matrix in projections(layer))
-        activations = 2 * rows * (projected + 16 + 2 * layer.q.rows + config.hidden)
-        splits = 4 * MAX_STEP_SPLITS * (layer.q.rows + layer.q.rows // config.head_dim)
+        projected = sum(matrix.rows for matrix in layer.attention.projections)
+        activations = 2 * rows * (projected + 16 + 2 * layer.attention.output.columns + config.hidden)
+        splits = (
+            4 * MAX_STEP_SPLITS * (layer.attention.output.columns + layer.attention.output.columns // config.head_dim)
+        )
         dequantized_weights = 2 * projected * config.hidden if rows > MAX_GEMV_ROWS else 0
         return activations + splits + dequantized_weights
 

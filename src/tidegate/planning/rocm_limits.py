@@ -8,7 +8,7 @@ from tidegate.checkpoint.stored import StoredMatrix, StoredModel
 from tidegate.errors import TidegateError
 from tidegate.kernels.layout import GPU_COLUMN_STEP
 from tidegate.kernels.quant.formats import FP8_SCALES, Format
-from tidegate.planning.footprint import Footprint, projections
+from tidegate.planning.footprint import Footprint
 from tidegate.planning.plan import AMPLE_HOST_BYTES, Machine, MemoryConfig, Plan
 from tidegate.planning.planner import SMALLEST_CONTEXT, longest_context, make_plan
 from tidegate.units import GIB
@@ -55,6 +55,6 @@ def _matmul_weights(model: StoredModel) -> Iterator[StoredMatrix]:
     if model.drafter:
         yield model.drafter.fc
     for layer in model.all_layers:
-        yield from (*projections(layer), layer.output)
+        yield from (*layer.attention.projections, layer.attention.output)
         for ffn in filter(None, (layer.ffn, *layer.experts[:1])):
             yield from ffn.matrices

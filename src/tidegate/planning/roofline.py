@@ -10,7 +10,7 @@ from tidegate.checkpoint.config import ModelConfig
 from tidegate.checkpoint.stored import StoredFfn, StoredMatrix
 from tidegate.checkpoint.transforms.shard import ParallelConfig
 from tidegate.kernels.layout import PAGE_TOKENS
-from tidegate.planning.footprint import Footprint, projections
+from tidegate.planning.footprint import Footprint
 
 ONE_GPU = ParallelConfig()
 
@@ -82,7 +82,7 @@ def prefill_operations(footprint: Footprint, tokens: int, split: ParallelConfig 
     """Returns a prompt's FLOPs: two for each weight that a token uses, and for each key and value it attends to."""
     config, multiplications = footprint.model.config, 0.0
     for layer, shape in zip(footprint.model.layers, config.layers, strict=True):
-        dense = _weights(*projections(layer), layer.output, layer.router, *_matrices(layer.ffn))
+        dense = _weights(*layer.attention.projections, layer.attention.output, layer.router, *_matrices(layer.ffn))
         routed = (
             _weights(*_matrices(layer.experts[0])) * config.top_k / _expert_parallel_size(split) if layer.experts else 0
         )

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from tidegate.checkpoint.families.base import Family
 from tidegate.checkpoint.formats.fields import Fields
-from tidegate.checkpoint.formats.json_config import refuse_unsupported_quantization
+from tidegate.checkpoint.formats.json_config import refuse_unsupported_quantization, text_config
 from tidegate.checkpoint.spec import ModelSpec, is_drafter
 from tidegate.errors import TidegateError
 
@@ -15,6 +15,7 @@ _MODULES = (
     "granite",
     "laguna",
     "qwen3_moe",
+    "qwen3_5_moe",
 )
 
 FAMILIES: tuple[Family, ...] = tuple(import_module(f"{__name__}.{module}").FAMILY for module in _MODULES)
@@ -24,7 +25,7 @@ PRE_TOKENIZERS = {family.pre_tokenizer.name: family.pre_tokenizer for family in 
 
 def json_family(config: Fields) -> Family:
     """Returns the family that a config.json names."""
-    return _find(config, "model_type", {family.model_type: family for family in FAMILIES})
+    return _find(config, "model_type", {name: family for family in FAMILIES for name in family.transformers_classes})
 
 
 def gguf_family(metadata: Fields) -> Family:
@@ -35,9 +36,10 @@ def gguf_family(metadata: Fields) -> Family:
 def json_spec(config: Fields) -> ModelSpec:
     """Reads a config.json, and refuses any setting that the engine does not implement."""
     family = json_family(config)
-    config.only("architectures", [family.transformers_class])
-    config.only("hidden_act", "silu")
-    config.only("attention_bias", False)
+    config.only("architectures", *([name] for name in family.transformers_classes.values()))
+    text = text_config(config)
+    text.only("hidden_act", "silu")
+    text.only("attention_bias", False)
     if "quantization_config" in config:
         refuse_unsupported_quantization(config.section("quantization_config"))
     return family.read_json(config)

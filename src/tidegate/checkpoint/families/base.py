@@ -14,8 +14,7 @@ class Family:
     """Everything that differs between one architecture's checkpoints and another's."""
 
     # A folder of safetensors.
-    model_type: str  # `model_type` in config.json
-    transformers_class: str  # the entry of `architectures` in config.json
+    transformers_classes: Mapping[str, str]  # the entry of `architectures` in config.json, for each `model_type`
     read_json: Callable[[Fields], ModelSpec]  # takes the whole of config.json
     safetensors_names: TensorNames
 

@@ -73,8 +73,7 @@ def _split_steps() -> list[pre_tokenizers.PreTokenizer]:
 
 
 FAMILY = Family(
-    model_type="granitemoe",
-    transformers_class="GraniteMoeForCausalLM",
+    transformers_classes={"granitemoe": "GraniteMoeForCausalLM"},
     read_json=_read_json,
     safetensors_names=replace(
         TRANSFORMERS,

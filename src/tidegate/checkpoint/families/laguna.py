@@ -150,8 +150,7 @@ def _split_steps() -> list[pre_tokenizers.PreTokenizer]:
 
 
 FAMILY = Family(
-    model_type="laguna",
-    transformers_class="LagunaForCausalLM",
+    transformers_classes={"laguna": "LagunaForCausalLM"},
     read_json=_read_json,
     safetensors_names=SAFETENSORS_NAMES,
     gguf_architecture="laguna",

@@ -25,10 +25,6 @@ def _read_json(fields: Fields) -> ModelSpec:
     head_dim = fields.count("head_dim", hidden // heads)
     depth = fields.count("num_hidden_layers", most=MAX_LAYERS)
     rope = json_config.read_model_rope(fields, head_dim)
-    max_context = fields.count("max_position_embeddings")
-    if rope.yarn:
-        # Qwen tells users to turn YaRN on by adding `rope_scaling` alone, which leaves the stated length too short.
-        max_context = max(max_context, int(rope.yarn.factor * rope.yarn.original_length))
     config = ModelConfig(
         layers=(LayerConfig(heads, None, rope),) * depth,
         vocab=fields.count("vocab_size"),
@@ -38,7 +34,7 @@ def _read_json(fields: Fields) -> ModelSpec:
         # transformers 5 saves the count under the first of these names.
         experts=fields.count("num_local_experts" if "num_local_experts" in fields else "num_experts"),
         top_k=fields.count("num_experts_per_tok"),
-        max_context=max_context,
+        max_context=json_config.context_length(fields, rope),
         norm_eps=fields.number("rms_norm_eps"),
         attention_scale=head_dim**-0.5,
         scoring=Scoring.SOFTMAX,
@@ -84,8 +80,7 @@ def _split_steps() -> list[pre_tokenizers.PreTokenizer]:
 
 
 FAMILY = Family(
-    model_type="qwen3_moe",
-    transformers_class="Qwen3MoeForCausalLM",
+    transformers_classes={"qwen3_moe": "Qwen3MoeForCausalLM"},
     read_json=_read_json,
     safetensors_names=TRANSFORMERS,
     gguf_architecture="qwen3moe",

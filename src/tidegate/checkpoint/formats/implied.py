@@ -35,12 +35,19 @@ class ImpliedTensors(TensorTable):
         self._is_ignored = _matcher(quantization, "ignore", "ignored_layers", "modules_to_not_convert")
         self._groups = _groups(quantization)
         self._offsets = count()
+        self._is_wrapped = "text_config" in config
+
+    def is_wrapped(self) -> bool:
+        return self._is_wrapped
 
     def gate_rows(self, stem: str, heads: int, head_dim: int) -> int:
         return heads * head_dim if self._gates_each_element else heads
 
     def vector(self, name: str, length: int) -> StoredMatrix:
         return self._placeholder(self._plain, 1, length)
+
+    def small(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        return self._placeholder(self._plain, rows, columns)
 
     def floats(self, stem: str, rows: int, columns: int) -> StoredMatrix:
         return self._placeholder(self._plain, rows, columns)

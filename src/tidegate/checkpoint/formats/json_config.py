@@ -7,6 +7,11 @@ from tidegate.checkpoint.spec import yarn_attention_factor
 FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"  # the entries of `layer_types`
 
 
+def text_config(config: Fields) -> Fields:
+    """Returns the text model's settings, which a multimodal checkpoint keeps in a section of their own."""
+    return config.section("text_config") if "text_config" in config else config
+
+
 def read_model_rope(config: Fields, head_dim: int) -> Rope:
     """Returns the RoPE of a model whose layers all have the same one, as transformers 4 or 5 saves it."""
     if "rope_parameters" in config:
@@ -19,6 +24,12 @@ def read_rope(parameters: Fields, head_dim: int, default_rotary_factor: float = 
     yarn = _read_yarn(parameters)
     dims = int(head_dim * parameters.number("partial_rotary_factor", default_rotary_factor))
     return Rope(dims, parameters.number("rope_theta"), yarn)
+
+
+def context_length(config: Fields, rope: Rope) -> int:
+    """Qwen tells users to turn YaRN on in the RoPE settings alone, which leaves the stated length too short."""
+    scaled = int(rope.yarn.factor * rope.yarn.original_length) if rope.yarn else 0
+    return max(config.count("max_position_embeddings"), scaled)
 
 
 def _read_yarn(fields: Fields) -> Yarn | None:

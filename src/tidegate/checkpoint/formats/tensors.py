@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+from tidegate.checkpoint.names import WRAPPED_PREFIX
 from tidegate.checkpoint.stored import Extent, StoredMatrix
 from tidegate.errors import TidegateError
 from tidegate.kernels.quant.formats import FP8_SCALES, Format
@@ -45,6 +46,10 @@ class TensorTable:
     def has_weight(self, stem: str) -> bool:
         return any(stem + suffix in self for suffix in ("", ".weight", ".weight_packed"))
 
+    def is_wrapped(self) -> bool:
+        """Tells whether the text model is stored as a part of a multimodal one."""
+        return any(name.startswith(WRAPPED_PREFIX) for name in self._unused)
+
     def shape(self, name: str) -> Shape | None:
         return self._unused[name].shape if name in self else None
 
@@ -56,6 +61,13 @@ class TensorTable:
     def vector(self, name: str, length: int) -> StoredMatrix:
         tensor = self._take(name, (length,), FLOATS)
         return StoredMatrix(Format[tensor.dtype], 1, length, (tensor.extent,))
+
+    def small(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        """Returns a few floats. Files differ in where they put dimensions of 1, so those are not compared."""
+        stored = self.shape(name) or ()
+        is_alike = [size for size in stored if size != 1] == [size for size in (rows, columns) if size != 1]
+        tensor = self._take(name, stored if is_alike else (rows, columns), FLOATS)
+        return StoredMatrix(Format[tensor.dtype], rows, columns, (tensor.extent,))
 
     def floats(self, stem: str, rows: int, columns: int) -> StoredMatrix:
         """Returns a matrix that must not be quantised."""
@@ -101,6 +113,13 @@ class TensorTable:
 
     def ignore(self, name: str) -> None:
         self._unused.pop(name, None)
+
+    def ignore_under(self, prefix: str) -> bool:
+        """Ignores the tensors whose names start with `prefix`, and tells whether there were any."""
+        names = [name for name in self._unused if name.startswith(prefix)]
+        for name in names:
+            del self._unused[name]
+        return bool(names)
 
     def refuse_leftovers(self) -> None:
         if self._unused:

@@ -1,1 +1,1 @@
-"""Changes a model before it is loaded: sharding, conversion to 8 bits, and YaRN."""
+"""Changes a model before it is loaded: sharding, conversion to 8 bits, YaRN, and a file's conventions."""

@@ -9,6 +9,8 @@ from tidegate.checkpoint.stored import (
     Bytes,
     Extent,
     Opener,
+    StoredAttention,
+    StoredDeltaNet,
     StoredFfn,
     StoredLayer,
     StoredMatrix,
@@ -73,14 +75,19 @@ def drafter_in_eight_bits(model: StoredModel) -> StoredModel:
 def _layer(layer: StoredLayer) -> StoredLayer:
     return replace(
         layer,
-        q=_matrix(layer.q),
-        k=_matrix(layer.k),
-        v=_matrix(layer.v),
-        gate=layer.gate and _matrix(layer.gate),
-        output=_matrix(layer.output),
+        attention=_attention(layer.attention),
         ffn=layer.ffn and _ffn(layer.ffn, Format.Q8_0),
         experts=_experts(layer),
     )
+
+
+def _attention(stored: StoredAttention | StoredDeltaNet) -> StoredAttention | StoredDeltaNet:
+    output = _matrix(stored.output)
+    if isinstance(stored, StoredDeltaNet):
+        qkv, z, beta, alpha = map(_matrix, stored.projections)
+        return replace(stored, qkv=qkv, z=z, beta=beta, alpha=alpha, output=output)
+    q, k, v = map(_matrix, (stored.q, stored.k, stored.v))
+    return replace(stored, q=q, k=k, v=v, gate=stored.gate and _matrix(stored.gate), output=output)
 
 
 def _experts(layer: StoredLayer) -> Sequence[StoredFfn]:
@@ -109,11 +116,11 @@ def _matrix(matrix: StoredMatrix, format: Format = Format.Q8_0) -> StoredMatrix:
 def _chunks(matrix: StoredMatrix) -> Iterator[Extent]:
     """Yields the matrix in order, in chunks of whole rows."""
     row_bytes = 2 * matrix.columns
-    rows_per_chunk = max(CHUNK_BYTES // row_bytes, 1)
     for extent in matrix.extents:
-        rows = extent.nbytes // row_bytes
-        stride = extent.stride if extent.runs > 1 else row_bytes
-        for first in range(0, rows, rows_per_chunk):
-            count = min(rows_per_chunk, rows - first)
-            runs = count if stride > row_bytes else 1
-            yield Extent(extent.path, extent.offset + first * stride, count * row_bytes, runs, stride)
+        # A run of a strided extent is one row or several. A contiguous extent can be cut after any row.
+        run_bytes, stride = (extent.nbytes // extent.runs, extent.stride) if extent.runs > 1 else (row_bytes, row_bytes)
+        total, runs_per_chunk = extent.nbytes // run_bytes, max(CHUNK_BYTES // run_bytes, 1)
+        for first in range(0, total, runs_per_chunk):
+            count = min(runs_per_chunk, total - first)
+            runs = count if stride > run_bytes else 1
+            yield Extent(extent.path, extent.offset + first * stride, count * run_bytes, runs, stride)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tidegate.checkpoint.config import ModelConfig
-from tidegate.checkpoint.stored import StoredFfn, StoredLayer, StoredModel
+from tidegate.checkpoint.stored import StoredAttention, StoredFfn, StoredLayer, StoredModel
 from tidegate.checkpoint.transforms.slicing import (
     can_slice_columns,
     can_slice_rows,
@@ -67,6 +67,11 @@ class _Partition:
 def shard(model: StoredModel, parallel: ParallelConfig, rank: int) -> StoredModel:
     if parallel.tensor == 1 and not parallel.uses_all_to_all:
         return model
+    if parallel.tensor > 1 and model.config.is_hybrid:
+        raise TidegateError(
+            "tensor parallelism is not supported for a model with gated delta net layers; use --data-parallel-size "
+            f"{parallel.ranks} --enable-expert-parallel, which divides the experts among the same GPUs"
+        )
     _refuse_indivisible_experts(model, parallel)
     heads = _Partition.for_rank(rank, parallel, _attention_partitions(model, parallel))
 
@@ -86,8 +91,8 @@ def _attention_partitions(model: StoredModel, parallel: ParallelConfig) -> int:
 
     def fits(partitions: int) -> bool:
         return model.config.kv_heads % partitions == 0 and all(
-            can_slice_columns(layer.output, partitions, parallel.column_step)
-            and all(can_slice_rows(matrix, partitions) for matrix in (layer.q, layer.k, layer.v, layer.gate) if matrix)
+            can_slice_columns(layer.attention.output, partitions, parallel.column_step)
+            and all(can_slice_rows(matrix, partitions) for matrix in layer.attention.projections)
             for layer in model.all_layers
         )
 
@@ -104,10 +109,15 @@ def _with_fewer_heads(config: ModelConfig, partitions: int) -> ModelConfig:
 
 
 def _shard_attention(layer: StoredLayer, partition: _Partition) -> StoredLayer:
-    q, k, v = (slice_rows(matrix, partition.index, partition.count) for matrix in (layer.q, layer.k, layer.v))
-    gate = layer.gate and slice_rows(layer.gate, partition.index, partition.count)
-    output = slice_columns(layer.output, partition.index, partition.count)
-    return replace(layer, q=q, k=k, v=zeroed(v) if partition.is_duplicate else v, gate=gate, output=output)
+    if partition.count == 1 and not partition.is_duplicate:
+        return layer
+    whole = layer.attention
+    assert isinstance(whole, StoredAttention)
+    q, k, v = (slice_rows(matrix, partition.index, partition.count) for matrix in (whole.q, whole.k, whole.v))
+    gate = whole.gate and slice_rows(whole.gate, partition.index, partition.count)
+    output = slice_columns(whole.output, partition.index, partition.count)
+    v = zeroed(v) if partition.is_duplicate else v
+    return replace(layer, attention=replace(whole, q=q, k=k, v=v, gate=gate, output=output))
 
 
 def _shard_ffns(layer: StoredLayer, parallel: ParallelConfig, rank: int) -> StoredLayer:

@@ -7,6 +7,7 @@ from pathlib import Path
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from tidegate.checkpoint.stored import Extent, StoredMatrix
+from tidegate.errors import TidegateError
 from tidegate.kernels.quant.formats import FP8_SCALES, Format
 
 ZEROS = Path("/dev/zero")
@@ -49,6 +50,25 @@ def slice_rows(matrix: StoredMatrix, partition: int, partitions: int) -> StoredM
 
 def slice_columns(matrix: StoredMatrix, partition: int, partitions: int) -> StoredMatrix:
     return _slice(matrix, range(matrix.rows), shard_range(matrix.columns, partition, partitions))
+
+
+def deinterleave_rows(matrix: StoredMatrix, run: int) -> tuple[StoredMatrix, StoredMatrix]:
+    """Returns the two matrices whose rows take turns in `matrix`, `run` rows at a time."""
+    if (block := max(plane.rows for plane in _planes(matrix.format))) > 1 and run % block:
+        raise TidegateError(
+            f"{matrix.extents[0].path}: a head's {run} rows share {matrix.format.name} blocks with those of its gate, "
+            "which is not supported; use a checkpoint in another format"
+        )
+    runs, count = matrix.rows // (2 * run), len(_planes(matrix.format))
+
+    def half(index: int) -> StoredMatrix:
+        extents = []
+        for whole in matrix.extents[:count]:
+            run_bytes = whole.nbytes // (2 * runs)
+            extents.append(Extent(whole.path, whole.offset + index * run_bytes, runs * run_bytes, runs, 2 * run_bytes))
+        return StoredMatrix(matrix.format, runs * run, matrix.columns, (*extents, *matrix.extents[count:]))
+
+    return half(0), half(1)
 
 
 def zeroed(matrix: StoredMatrix) -> StoredMatrix:

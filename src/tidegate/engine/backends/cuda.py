@@ -38,7 +38,11 @@ class CudaBackend:
         model = footprint.model
         config, layers = model.config, model.all_layers
         networks = [network for layer in layers for network in (layer.ffn, *layer.experts[:1]) if network]
-        widths = {config.hidden, *(layer.q.rows for layer in layers), *(n.gate.rows for n in networks)}
+        widths = {
+            config.hidden,
+            *(layer.attention.output.columns for layer in layers),
+            *(n.gate.rows for n in networks),
+        }
         if any(width % GPU_COLUMN_STEP for width in widths) or config.top_k > MAX_TOP_K or config.experts > MAX_EXPERTS:
             raise TidegateError(
                 f"on a GPU a model's widths must be multiples of {GPU_COLUMN_STEP}, and it may choose at most "
