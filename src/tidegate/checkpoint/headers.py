@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tidegate.checkpoint.drafter import find_drafter, with_drafter
+from tidegate.checkpoint.drafter import find_drafter, refuse_hybrid_target, with_drafter
 from tidegate.checkpoint.hub.headers import copy_headers, scratch_cache
 from tidegate.checkpoint.hub.locate import find
 from tidegate.checkpoint.open import imply_model, read_model
@@ -17,6 +17,7 @@ def read_headers(name: str, drafter: str | None = None, revision: str | None = N
         model = imply_model(path) if is_config else read_model(path)
         if drafter is None:
             return model
+        refuse_hybrid_target(model)
         source = find_drafter(drafter, path.parent if is_config else path)
         return with_drafter(model, _config_if_no_weights(copy_headers(source, scratch, is_drafter=True)))
 

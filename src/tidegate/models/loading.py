@@ -2,11 +2,20 @@
 
 from torch import Tensor, device
 
-from tidegate.checkpoint.config import ModelConfig, Rope, Scoring
-from tidegate.checkpoint.stored import StoredAttention, StoredDrafter, StoredLayer, StoredMatrix, StoredModel
+from tidegate.checkpoint.config import DeltaNetConfig, ModelConfig, Rope, Scoring
+from tidegate.checkpoint.stored import (
+    StoredAttention,
+    StoredDeltaNet,
+    StoredDrafter,
+    StoredLayer,
+    StoredMatrix,
+    StoredModel,
+)
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayout
 from tidegate.kernels.operands import HeadNorms, Matrix, Router
 from tidegate.memory.weight_loader import WeightLoader
 from tidegate.models.decoder import Attention, Decoder, Layer
+from tidegate.models.delta_net import DeltaNet
 from tidegate.models.dflash import DFlash
 from tidegate.models.rope import Rotary
 
@@ -15,10 +24,20 @@ def build_decoder(stored: StoredModel, loader: WeightLoader, torch_device: devic
     """Only reserves the weights' memory. They hold their values once the loader has run."""
     config = stored.config
     embedding = loader.matrix(stored.embedding)
+    layers = []
+    for layer, layer_config in zip(stored.layers, config.layers, strict=True):
+        projections = loader.stacked(layer.attention.projections)
+        attention: Attention | DeltaNet
+        if isinstance(layer.attention, StoredDeltaNet):
+            assert layer_config.delta_net
+            attention = _delta_net(layer_config.delta_net, config.norm_eps, layer.attention, projections, loader)
+        else:
+            attention = _attention(config, layer.attention, projections, loader)
+        layers.append(_layer(config, layer, attention, loader))
     return Decoder(
         config,
         embedding,
-        tuple(_layer(config, layer, loader.stacked(layer.attention.projections), loader) for layer in stored.layers),
+        tuple(layers),
         norm=_vector(stored.norm, loader),
         head=embedding if stored.head is stored.embedding else loader.matrix(stored.head),
         rotaries=_rotaries(config, torch_device),
@@ -28,9 +47,11 @@ def build_decoder(stored: StoredModel, loader: WeightLoader, torch_device: devic
 def build_drafter(stored: StoredDrafter, target: Decoder, loader: WeightLoader, torch_device: device) -> DFlash:
     config, layers, kv_projections = stored.config, [], []
     for layer in stored.layers:
+        assert isinstance(layer.attention, StoredAttention)
         q, k, v, *gate = layer.attention.projections
         kv_projections.append(loader.stacked([k, v]))
-        layers.append(_layer(config, layer, (loader.matrix(q), *kv_projections[-1], *map(loader.matrix, gate)), loader))
+        projections = loader.matrix(q), *kv_projections[-1], *map(loader.matrix, gate)
+        layers.append(_layer(config, layer, _attention(config, layer.attention, projections, loader), loader))
     norm = _vector(stored.norm, loader)
     return DFlash(
         Decoder(config, target.embedding, tuple(layers), norm, target.head, _rotaries(config, torch_device)),
@@ -46,12 +67,27 @@ def _rotaries(config: ModelConfig, torch_device: device) -> dict[Rope, Rotary]:
     return {rope: Rotary(rope, config.head_dim, torch_device) for rope in {layer.rope for layer in config.layers}}
 
 
-def _layer(config: ModelConfig, stored: StoredLayer, matrices: tuple[Matrix, ...], loader: WeightLoader) -> Layer:
-    norms = router = None
-    weights = stored.attention
-    assert isinstance(weights, StoredAttention)
-    if weights.q_norm and weights.k_norm:
-        norms = HeadNorms(_vector(weights.q_norm, loader), _vector(weights.k_norm, loader), config.norm_eps)
+def _attention(
+    config: ModelConfig, stored: StoredAttention, projections: tuple[Matrix, ...], loader: WeightLoader
+) -> Attention:
+    norms = None
+    if stored.q_norm and stored.k_norm:
+        norms = HeadNorms(_vector(stored.q_norm, loader), _vector(stored.k_norm, loader), config.norm_eps)
+    widths, output = tuple(matrix.rows for matrix in stored.projections), loader.matrix(stored.output)
+    return Attention(projections, widths, norms, output, config.attention_scale, config.is_gate_sigmoid)
+
+
+def _delta_net(
+    sizes: DeltaNetConfig, eps: float, stored: StoredDeltaNet, projections: tuple[Matrix, ...], loader: WeightLoader
+) -> DeltaNet:
+    decay, dt_bias, norm = (_vector(vector, loader) for vector in (stored.decay, stored.dt_bias, stored.norm))
+    weights = DeltaNetWeights(loader.floats(stored.conv), decay, dt_bias, norm, eps, sizes.is_tiled)
+    layout = StateLayout(sizes.key_heads, sizes.value_heads, sizes.key_dim, sizes.value_dim)
+    return DeltaNet(projections, weights, loader.matrix(stored.output), layout)
+
+
+def _layer(config: ModelConfig, stored: StoredLayer, attention: Attention | DeltaNet, loader: WeightLoader) -> Layer:
+    router = None
     if stored.router:
         router = Router(
             loader.floats(stored.router),
@@ -61,10 +97,14 @@ def _layer(config: ModelConfig, stored: StoredLayer, matrices: tuple[Matrix, ...
             config.router_softcap,
             config.routed_scale,
         )
-    widths = tuple(matrix.rows for matrix in weights.projections)
-    attention = Attention(matrices, widths, norms, loader.matrix(weights.output), config.attention_scale)
-    ffn = loader.ffn(stored.ffn) if stored.ffn else None
-    return Layer(_vector(stored.attention_norm, loader), attention, _vector(stored.ffn_norm, loader), ffn, router)
+    return Layer(
+        attention_norm=_vector(stored.attention_norm, loader),
+        attention=attention,
+        ffn_norm=_vector(stored.ffn_norm, loader),
+        ffn=loader.ffn(stored.ffn) if stored.ffn else None,
+        router=router,
+        ffn_gate=_vector(stored.ffn_gate, loader) if stored.ffn_gate else None,
+    )
 
 
 def _vector(stored: StoredMatrix, loader: WeightLoader) -> Tensor:

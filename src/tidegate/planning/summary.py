@@ -20,6 +20,8 @@ def describe(plan: Plan, device_name: str) -> list[str]:
     }
     if drafter := footprint.model.drafter:
         rows["drafter"] = f"{_gib(footprint.drafter_bytes)} in {drafter.fc.format.name}, counted under weights"
+    if skipped := footprint.model.skipped:
+        rows["skipped"] = f"{' and '.join(skipped)} in the checkpoint, which tidegate does not use"
     if plan.unconverted:
         saved_bytes = replace(footprint, model=plan.unconverted).expert_bytes - footprint.expert_bytes
         rows["quantize"] = (

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tidegate.checkpoint.drafter import find_drafter, refuse_config_alone, with_drafter
+from tidegate.checkpoint.drafter import find_drafter, refuse_config_alone, refuse_hybrid_target, with_drafter
 from tidegate.checkpoint.hub.cache import commit_of, remove_orphans, repository_of
 from tidegate.checkpoint.hub.download import download, missing_bytes
 from tidegate.checkpoint.hub.headers import copy_headers, scratch_cache
@@ -10,6 +10,7 @@ from tidegate.checkpoint.hub.locate import Announce, Remote, find
 from tidegate.checkpoint.open import read_model, read_text
 from tidegate.distributed.topology import Topology
 from tidegate.engine.settings import Settings
+from tidegate.errors import TidegateError
 from tidegate.startup.hardware import hardware_for_serving, plan_for
 
 
@@ -31,7 +32,11 @@ def _checked_downloads(model: Path | Remote, settings: Settings) -> list[Remote]
         headers, drafter = copy_headers(model, scratch), None
         if settings.dflash:
             refuse_config_alone(settings.dflash)
-            drafter = find_drafter(settings.dflash, headers)
+            try:
+                drafter = find_drafter(settings.dflash, headers)
+            except TidegateError:
+                refuse_hybrid_target(read_model(headers))  # Advice on naming a drafter would then mislead.
+                raise
         remotes = [source for source in (model, drafter) if isinstance(source, Remote)]
         if any(map(missing_bytes, remotes)):
             stored = read_model(headers)

@@ -19,7 +19,7 @@ from tidegate.checkpoint.spec import MAX_LAYERS, LayerSpec, ModelSpec
 
 LINEAR_ATTENTION = "linear_attention"  # the entry of `layer_types` for a delta net
 ATTENTION_INTERVAL, ROTARY_FACTOR = 4, 0.25  # transformers' defaults
-CONV_WIDTH = 4  # The kernels implement no other.
+CONV_WIDTH, DELTA_NET_DIMS = 4, (16, 32, 64, 128)  # The kernels implement no others.
 VISION, MTP = "the vision tower", "the multi-token prediction (MTP) layer"
 # Unlike in Qwen3's pattern, a combining mark counts as a letter.
 WORDS = (
@@ -78,8 +78,8 @@ def _read_json(document: Fields) -> ModelSpec:
     delta_net = DeltaNetConfig(
         key_heads=fields.count("linear_num_key_heads"),
         value_heads=fields.count("linear_num_value_heads"),
-        key_dim=fields.count("linear_key_head_dim"),
-        value_dim=fields.count("linear_value_head_dim"),
+        key_dim=fields.choice("linear_key_head_dim", *DELTA_NET_DIMS),
+        value_dim=fields.choice("linear_value_head_dim", *DELTA_NET_DIMS),
         conv_width=fields.choice("linear_conv_kernel_dim", CONV_WIDTH),
         is_tiled=False,
     )
@@ -120,8 +120,8 @@ def _read_gguf(fields: Fields, vocab: int, has_head: bool) -> ModelSpec:
     delta_net = DeltaNetConfig(
         key_heads=fields.count("ssm.group_count"),
         value_heads=value_heads,
-        key_dim=fields.count("ssm.state_size"),
-        value_dim=fields.count("ssm.inner_size", least=value_heads) // value_heads,
+        key_dim=fields.choice("ssm.state_size", *DELTA_NET_DIMS),
+        value_dim=fields.choice("ssm.inner_size", *(value_heads * dim for dim in DELTA_NET_DIMS)) // value_heads,
         conv_width=fields.choice("ssm.conv_kernel", CONV_WIDTH),
         is_tiled=True,
     )
