@@ -56,6 +56,7 @@ CASES = {
     "global, groups of 6": (12, 128, None, "head", KvType.BF16, Rope(64, 5e5, Yarn(32, 64, 32, 1, 1.35))),
     "sliding, groups of 9": (18, 128, 70, "head", KvType.BF16, Rope(128, 1e4)),
     "int8, a gate for each element": (4, 128, None, "element", KvType.INT8, Rope(128, 1e4)),
+    "heads of 256, a sigmoid gate": (4, 256, None, "element", KvType.BF16, Rope(64, 1e7)),
     "fp8, no gate, no norms": (2, 64, 12, None, KvType.FP8, Rope(64, 1e4, interleaved=True)),
 }
 
@@ -93,4 +94,5 @@ def test_attention_over_chunks_and_decode_rows(gpu, normal, case):
         for sequence, start, count in step:
             stored = (read_positions(each, sequence, start, start + count) for each in (kv, reference_kv))
             assert_close(*stored, 0.03 if kv_type is KvType.FP8 else 0.01)  # a tie may round to either code
-        assert_close(ops.attend(rotated, gate, 0.1, rows, kv), REFERENCE.attend(rotated, gate, 0.1, rows, kv))
+        arguments = rotated, gate, 0.1, rows, kv, "sigmoid" in case
+        assert_close(ops.attend(*arguments), REFERENCE.attend(*arguments))

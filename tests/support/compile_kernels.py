@@ -71,13 +71,13 @@ class CompilingGpu(EmulatedGpu):
         self.compiled.add(name)
 
 
-def launch_attention(ops, kv_type, heads, window):
-    index, vector = torch.zeros(40, dtype=torch.int64), torch.ones(128)
+def launch_attention(ops, kv_type, heads, window, head_dim=128):
+    index, vector = torch.zeros(40, dtype=torch.int64), torch.ones(head_dim)
     rows = BatchRows(index, index, 1, torch.zeros(1, 2, dtype=torch.int64), index[:1])
-    kv = KvLayer(torch.empty(16, dtype=torch.uint8), index[None], 0, KvLayout(8, 128, kv_type), window)
-    widths = [heads * 128, 1024, 1024, heads]
-    q, k, v, gate = ops.activations(40, 11344)[:, : sum(widths)].split(widths, dim=1)
-    rotation = Rotary(Rope(64, 5e5), 128, index.device).at(index)
+    kv = KvLayer(torch.empty(16, dtype=torch.uint8), index[None], 0, KvLayout(8, head_dim, kv_type), window)
+    widths = [heads * head_dim, 8 * head_dim, 8 * head_dim, heads]
+    q, k, v, gate = ops.activations(40, 16384)[:, : sum(widths)].split(widths, dim=1)
+    rotation = Rotary(Rope(64, 5e5), head_dim, index.device).at(index)
     ops.attend(ops.rope_and_cache(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
 
 
@@ -94,6 +94,7 @@ def launch_everything(gpu):
     for kv_type in (KvType.BF16, KvType.FP8, KvType.INT8):
         launch_attention(ops, kv_type, 48, None)
         launch_attention(ops, kv_type, 72, 512)
+        launch_attention(ops, kv_type, 32, None, head_dim=256)
     launch_experts(ops, *[Format.Q4_K] * 3)
     formats = [*Format] * 2
     for first in range(0, len(Format), 3):  # three to a network, since each kernel takes seconds

@@ -37,6 +37,11 @@ class TorchGpu(Device):
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._pinned: dict[int, Tensor] = {}
 
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """Whether a thread block may have 227 KB of shared memory, as on an H100, and not only 99 KB or less."""
+        return False
+
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)
         self._set_stream(self._stream)

@@ -51,6 +51,10 @@ class CudaDevice(TorchGpu):
         return self.architecture == 90 and not self.forces_rtx_kernels
 
     @property
+    def has_large_shared_memory(self) -> bool:
+        return self.architecture in (90, 100) and not self.forces_rtx_kernels
+
+    @property
     def target(self) -> str:
         """The architecture to compile for. Only sm_90a has Hopper's own instructions, such as wgmma."""
         return f"sm_{self.architecture}{'a' if self.uses_wgmma else ''}"

@@ -106,7 +106,6 @@ class TritonKernels(Kernels):
     def attend(
         self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, is_sigmoid: bool = False
     ) -> Tensor:
-        assert not is_sigmoid
         _, heads, head_dim = q.shape
         out = self.workspace.take(BF16, len(q), heads * head_dim)
         scale *= math.log2(math.e)
@@ -115,12 +114,17 @@ class TritonKernels(Kernels):
         gating = {
             "GATE": None if gate is None else "head" if gate.shape[1] == heads else "element",
             "GATE_STRIDE": 0 if gate is None else gate.stride(0),
+            "SIGMOID": is_sigmoid,
         }
+        # Heads of 256 take twice the shared memory. They get fewer stages, and on most GPUs half the rows and keys.
+        stages = PREFILL_STAGES if head_dim <= 128 else 3
+        parts = 1 if head_dim <= 128 or self.gpu.has_large_shared_memory else 2
+        cache["KEYS"] = PAGE_TOKENS // parts
         if rows.blocks is not None:
             self.gpu.run_triton(
-                attention.prefill_attention, (heads, len(rows.blocks)), q, gate, out, scale, rows.blocks,
+                attention.prefill_attention, (heads, parts * len(rows.blocks)), q, gate, out, scale, rows.blocks,
                 rows.positions, rows.sequences, *pages_of(kv), **shape, **cache, **gating,
-                BLOCK=PREFILL_BLOCK_ROWS, num_warps=8, num_stages=PREFILL_STAGES,
+                BLOCK=PREFILL_BLOCK_ROWS // parts, num_warps=8 // parts, num_stages=stages,
             )  # fmt: skip
         if rows.decode_rows:
             splits = self._splits(rows.decode_rows, kv)
