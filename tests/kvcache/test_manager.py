@@ -26,7 +26,9 @@ class Harness:
     """Plays the scheduler and the model. `computed` has each running sequence's number of computed positions."""
 
     def __init__(self, folder, window):
-        footprint = SimpleNamespace(global_page_bytes=2 * PAGE_TOKENS, window_page_bytes=3 * PAGE_TOKENS)
+        footprint = SimpleNamespace(
+            global_page_bytes=2 * PAGE_TOKENS, window_page_bytes=3 * PAGE_TOKENS, state_page_bytes=0, state_bytes=0
+        )
         plan = SimpleNamespace(
             footprint=footprint, streams_experts=False, slab_bytes=SLAB_BYTES, host_kv_slabs=HOST_SLABS
         )

@@ -78,6 +78,8 @@ class Engine:
         self._grammars.cancel(request_id)
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
+        if not self._in_flight:
+            self.scheduler.release_stopping()
 
     def step(self) -> list[Event]:
         """Launches the next batch and then reads the last one's tokens, so that the GPU never waits for the host."""
@@ -110,6 +112,7 @@ class Engine:
     def close(self) -> None:
         for request_id in [*self._sequences, *self._grammars.request_ids]:
             self.cancel(request_id)
+        self.scheduler.release_stopping()
         while self.pages.has_unsaved:
             self.pages.save_one()
         self.close_backend()
@@ -201,6 +204,8 @@ class Engine:
             tokens = []
             self.runner.wait()
         self.experts.check()  # raises if the CPU failed to compute the experts that the batch handed to it
+        if in_flight.drafts and self.runner.has_recurrent_state:
+            self.runner.accept_drafts(in_flight.batch, in_flight.accepted_drafts(tokens))
         events, results = self._outputs.process(in_flight, tokens)
         if self.speculation:
             self.speculation.learn(in_flight.batch, results, self.rank.clock())

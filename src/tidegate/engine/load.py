@@ -17,6 +17,7 @@ from tidegate.engine.sampling.constraints import Matchers
 from tidegate.engine.sampling.sampler import Sampler
 from tidegate.engine.scheduler import Scheduler
 from tidegate.engine.self_test.run import run_self_test
+from tidegate.engine.sequence import Batch
 from tidegate.engine.settings import Settings
 from tidegate.engine.sleep import Sleeper
 from tidegate.engine.speculative.drafter import DFlashDrafter
@@ -25,6 +26,7 @@ from tidegate.engine.speculative.speculation import Speculation
 from tidegate.errors import TidegateError
 from tidegate.kernels.device import Device
 from tidegate.kernels.layout import MAX_GRAPH_ROWS
+from tidegate.kvcache.hybrid_manager import HybridCacheManager
 from tidegate.kvcache.manager import KvCacheManager
 from tidegate.kvcache.page_pool import PagePool
 from tidegate.memory.page_cache import dropping_cached_pages
@@ -32,6 +34,7 @@ from tidegate.memory.pool import SlabPool
 from tidegate.memory.weight_loader import WeightLoader
 from tidegate.models.loading import build_decoder, build_drafter
 from tidegate.moe.offload.host_store import ExpertStore
+from tidegate.planning.plan import Plan
 from tidegate.planning.planner import make_plan
 from tidegate.planning.summary import describe
 from tidegate.units import MIB
@@ -91,11 +94,10 @@ def build_engine(
     pages = PagePool(device, plan, slabs, pool, host_pool, disk_cache, sync_experts=experts.sync_with_pool)
     variants = filter(None, (stored, plan.unconverted))
     fingerprints = [variant.fingerprint() + settings.kv_type.value.encode() for variant in variants]
-    kv_cache = KvCacheManager(pages, stored.config.window, fingerprints)
     runner = Runner(settings, rank, device, backend.ops, model, drafter, experts, plan, slabs, pool)
     return Engine(
         plan,
-        Scheduler(kv_cache, plan.max_sequences, plan.chunk_tokens),
+        Scheduler(_cache_manager(plan, pages, fingerprints), plan.max_sequences, plan.chunk_tokens),
         pages,
         runner,
         Sampler(device, rank, runner.logits, runner.next_tokens, settings.graphs),
@@ -116,6 +118,14 @@ def _read_checkpoint(settings: Settings) -> StoredModel:
     return with_drafter(model, locate_drafter(settings.dflash, settings.model)) if settings.dflash else model
 
 
+def _cache_manager(plan: Plan, pages: PagePool, fingerprints: list[bytes]) -> KvCacheManager:
+    window = plan.footprint.model.config.window
+    if not plan.footprint.state_bytes:
+        return KvCacheManager(pages, window, fingerprints)
+    assert window is None, "no family has both sliding windows and recurrent state"
+    return HybridCacheManager(pages, len(plan.footprint.state_layouts), plan.max_step_snapshots, fingerprints)
+
+
 def _speculation(settings: Settings, stored: StoredModel, device: Device, runner: Runner) -> Speculation | None:
     if stored.drafter:
         return Speculation(DFlashDrafter(runner, stored.drafter.max_drafts), settings.draft_tokens)
@@ -132,3 +142,5 @@ def warm_up(engine: Engine, announce: Announce) -> None:
         engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1), is_cacheable=False))
         while engine.busy:
             engine.step()
+    if engine.speculation and engine.runner.has_recurrent_state:
+        engine.runner.accept_drafts(Batch([], []), [])

@@ -25,6 +25,21 @@ class InFlightBatch:
     drafts: Download | None  # of `Runner.next_tokens`, if the batch has drafts
     scores: list[Scores]
 
+    def kept_tokens(self, span: Span, tokens: list[int], first_row: int) -> list[int]:
+        """Returns the span's accepted drafts, and the token after them. `tokens` has one for each sampled row."""
+        sampled = tokens[first_row : first_row + 1 + span.drafts]
+        if not span.drafts:
+            return sampled
+        return verified(sampled, drafts_of(span, self.drafts), span.sequence.request.stop_tokens)
+
+    def accepted_drafts(self, tokens: list[int]) -> list[int]:
+        """Returns how many drafts each of the batch's spans has accepted."""
+        counts, row = [], 0
+        for span in self.batch.spans:
+            counts.append(len(self.kept_tokens(span, tokens, row)) - 1 if span.drafts else 0)
+            row += len(span.sampled_positions)
+        return counts
+
 
 class OutputProcessor:
     def __init__(self, scheduler: Scheduler, sampler: Sampler, sequences: dict[int, Sequence]) -> None:
@@ -41,20 +56,29 @@ class OutputProcessor:
         for span in in_flight.batch.spans:
             sequence = span.sequence
             if not span.samples:
-                sequence.confirm(span.start, span.end)
+                self._scheduler.confirm(sequence, span.start, span.end)
             if not sequence.is_finished and not sequence.output_length:
                 events.append(Prefilled(sequence.request.id, sequence.cached, span.end - span.drafts))
+        if self._scheduler.stopping:
+            self._release_stopping(in_flight.batch, tokens)
 
         results, row = [], 0
         for span in in_flight.batch.sampling:
             if not span.sequence.is_finished:
-                kept = tokens[row : row + 1 + span.drafts]
-                if span.drafts:
-                    kept = verified(kept, drafts_of(span, in_flight.drafts), span.sequence.request.stop_tokens)
+                kept = in_flight.kept_tokens(span, tokens, row)
                 results.append(DraftResult(span.drafts, len(kept) - 1))
                 events += self._commit(span, kept, in_flight, row)
             row += 1 + span.drafts
         return events, results
+
+    def _release_stopping(self, batch: Batch, tokens: list[int]) -> None:
+        """Confirms the step of each sequence that ended while it ran, so that its recurrent state can be cached."""
+        row = 0
+        for span in batch.sampling:
+            if span.sequence.is_finished and tokens[row] != NOT_FINITE:
+                self._scheduler.confirm(span.sequence, span.start, span.end - span.drafts)
+            row += 1 + span.drafts
+        self._scheduler.release_stopping()
 
     def _commit(self, span: Span, tokens: list[int], in_flight: InFlightBatch, first_row: int) -> list[Event]:
         """Adds the verified tokens to the span's sequence, or fails its request.
@@ -65,11 +89,11 @@ class OutputProcessor:
         sequence, accepted = span.sequence, len(tokens) - 1
         if tokens[-1] == NOT_FINITE:
             return [self._fail_not_finite(sequence)]
-        sequence.confirm(span.start, span.end - span.drafts + accepted)
+        sequence.computed += accepted
+        self._scheduler.confirm(sequence, span.start, span.end - span.drafts + accepted)
         if sequence.matcher and (failure := sequence.matcher.failure):
             self._remove(sequence)
             return [Invalid(sequence.request.id, failure)]
-        sequence.computed += accepted
         sequence.pending += accepted
         if in_flight.drafts:
             self._sampler.count(span, tokens)

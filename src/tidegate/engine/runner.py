@@ -5,6 +5,7 @@ holds. A larger one takes the prefill path, which launches each kernel from Pyth
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tidegate.engine.graphs import Graphs, graph_rows
 from tidegate.engine.rank import Rank
+from tidegate.engine.recurrent_states import RecurrentStates
 from tidegate.engine.sampling.top_k import argmax
 from tidegate.engine.scoring import PromptScorer, Scores
 from tidegate.engine.sequence import Batch
@@ -31,6 +33,7 @@ from tidegate.engine.step_inputs import (
     inputs_shape,
     prompt_rows,
 )
+from tidegate.kernels.delta_net import StateLayer
 from tidegate.kernels.device import Device, Download
 from tidegate.kernels.layout import (
     MAX_DECODE_GRAPH_ROWS,
@@ -39,7 +42,7 @@ from tidegate.kernels.layout import (
     PAGE_TOKENS,
     aligned,
 )
-from tidegate.kernels.operands import TRANSIENT, BatchRows
+from tidegate.kernels.operands import TRANSIENT, BatchRows, KvLayer
 from tidegate.kernels.reference import Kernels
 from tidegate.kvcache.page_tables import PageTables
 from tidegate.memory.pool import SlabPool
@@ -71,6 +74,10 @@ class Runner:
         self._spare_slot = plan.max_sequences  # no sequence has it, so dummy runs and padding may write to it
         slots = plan.max_sequences + 1
         self._tables = PageTables(device, plan, pool, slots)
+        self._states = RecurrentStates(device, plan, pool) if plan.footprint.state_bytes else None
+        self._caches: list[KvLayer | StateLayer] = list(self._tables.layers)  # what each layer of the model keeps
+        for index, layer in self._states.layers.items() if self._states else ():
+            self._caches.insert(index, layer)
         sampled_rows = max(plan.max_sequences, MAX_DECODE_GRAPH_ROWS)
         self.logits = device.zeros(torch.float32, sampled_rows, model.config.vocab)
         self.next_tokens = device.zeros(torch.int64, slots, MAX_DRAFTS + 2)  # a slot's last token, then its drafts
@@ -84,6 +91,11 @@ class Runner:
             table.write(self._spare_slot, 0, [plan.pool_bytes + TRANSIENT])
         self._model_graphs = Graphs(device, self._run_graph, settings.graphs)
         self._draft_graphs = Graphs(device, self._draft, settings.graphs)
+        self._accept_graphs = Graphs(device, self._accept_drafts, settings.graphs)
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return self._states is not None
 
     @property
     def decoders(self) -> list[Decoder]:
@@ -101,7 +113,7 @@ class Runner:
             if self._drafter and not batch.has_drafts and rows <= MAX_DECODE_GRAPH_ROWS:
                 # Looking the drafter's graph up captures it during the warm-up, so that no request waits for that.
                 self._draft_graphs[rows]
-            self._model_graphs[rows]()
+            self._replay(batch, rows)
             if rows <= MAX_DECODE_GRAPH_ROWS:
                 return
             hidden = self._graph_hidden[rows]
@@ -118,13 +130,21 @@ class Runner:
         self._prepare_graph_inputs(batch, rows)
         self._draft_graphs[rows]()
 
+    def accept_drafts(self, batch: Batch, accepted: list[int]) -> None:
+        """Advances the recurrent states over each span's accepted drafts. No other step may follow the batch before."""
+        assert self._states
+        graph = self._accept_graphs[MAX_DECODE_GRAPH_ROWS]
+        if any(accepted):
+            self._states.prepare_accepted(batch, accepted)
+            graph()
+
     def dummy_run(self, rows: int) -> None:
         """Runs a step of nothing but padding, so that an idle replica still takes part in the collectives.
 
         It replays the whole graph, because NCCL requires all ranks to launch the graph that they captured together.
         """
         self._prepare_graph_inputs(Batch([], []), rows)
-        self._model_graphs[rows]()
+        self._replay(Batch([], []), rows)
 
     def reserve_workspace(self, rows: int) -> None:
         """Extends the workspace into the pool for a prefill step, and moves the cached experts out of its way."""
@@ -162,6 +182,18 @@ class Runner:
         self._device.upload(inputs_of(batch, rows, self._spare_slot, max_decode_span), inputs)
         return inputs
 
+    def _replay(self, batch: Batch, rows: int) -> None:
+        graph = self._model_graphs[rows]  # A capture may run the step, so the graph gets its segments only after that.
+        if self._states:
+            self._states.prepare_graph(batch, rows)
+        graph()
+
+    def _accept_drafts(self, count: int) -> None:
+        """Is the work that the graph of `accept_drafts` captures."""
+        assert self._states
+        self._ops.workspace.move_to(self._graph_workspace)
+        self._model.accept_drafts(self._ops, count, self._states.accepted_segments.tensor, self._caches)
+
     def _draft(self, count: int) -> None:
         """Is the work that a draft graph captures."""
         assert self._drafter
@@ -177,9 +209,10 @@ class Runner:
         """Is the work that a graph of the model captures. In a large one, few of the rows may need logits."""
         self._ops.workspace.move_to(self._graph_workspace)
         inputs = self._graph_inputs(count)[:, :count]
-        hidden = self._graph_hidden[count] = self._run_model(
-            inputs, graph_batch_rows(inputs), self.dispatcher.for_graph
-        )
+        rows = graph_batch_rows(inputs)
+        if self._states:
+            rows = replace(rows, segments=self._states.graph_segments(count).tensor)
+        hidden = self._graph_hidden[count] = self._run_model(inputs, rows, self.dispatcher.for_graph)
         if count <= MAX_DECODE_GRAPH_ROWS:
             self._compute_logits(hidden[inputs[SAMPLED_ROW]])
         self._ops.join_side_stream()
@@ -192,7 +225,9 @@ class Runner:
         inputs = self._device.tensor(inputs_of(batch, batch.rows, self._spare_slot, max_decode_span=1))[:, : batch.rows]
         blocks, decode_rows = attention_blocks(batch.spans, max_decode_span=1)
         block_table = inputs[BLOCKS, : len(blocks)].view(-1, 2) if blocks else None
-        hidden = self._run_model(inputs, BatchRows(inputs[POSITION], inputs[SLOT], decode_rows, block_table), experts)
+        segments = self._states.prepare_prefill(batch) if self._states else None
+        rows = BatchRows(inputs[POSITION], inputs[SLOT], decode_rows, block_table, segments=segments)
+        hidden = self._run_model(inputs, rows, experts)
         self._ops.join_side_stream()
         return inputs, hidden
 
@@ -200,7 +235,7 @@ class Runner:
         """The drafter's KV cache is written on the side stream, beside the output head. The caller must join it."""
         tokens = torch.where(inputs[COLUMN] == KNOWN, inputs[TOKEN], self.next_tokens[inputs[SLOT], inputs[COLUMN]])
         taps = self._drafter.taps() if self._drafter else None
-        hidden = self._model(self._ops, tokens, rows, self._tables.layers, experts, taps)
+        hidden = self._model(self._ops, tokens, rows, self._caches, experts, taps)
         if self._drafter and taps:
             with self._ops.side_stream():
                 self._drafter.write_context_kv(self._ops, taps, rows, self._tables.drafter_layers)

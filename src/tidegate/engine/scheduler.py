@@ -12,6 +12,7 @@ class Scheduler:
     def __init__(self, kv_cache: KvCacheManager, max_sequences: int, chunk_tokens: int) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # The oldest comes first.
+        self.stopping: list[Sequence] = []  # These have ended, but keep their pages until the step in flight has too.
         self.preemptions = 0
         self._kv_cache, self._max_sequences, self._chunk_tokens = kv_cache, max_sequences, chunk_tokens
         self._free_slots = list(reversed(range(max_sequences)))
@@ -39,7 +40,8 @@ class Scheduler:
         counts = self._divide_token_budget()
         for sequence in drafts.keys() & counts.keys():
             counts[sequence] += drafts[sequence]
-        self._allocate_pages(counts)
+        if not self._allocate_pages(counts):
+            return Batch([], [])
         spans = [self._advance(sequence, count) for sequence, count in counts.items() if sequence.slot is not None]
         if spans:
             self._kv_cache.pool.count_step()
@@ -48,23 +50,45 @@ class Scheduler:
         return Batch(sorted(spans, key=lambda span: span.count), admitted)
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a waiting or running sequence, and frees its slot and its pages."""
+        """Ends a waiting or running sequence, and frees its slot and its pages.
+
+        A step in flight has already advanced a recurrent state, which can be cached only once that step is confirmed.
+        Such a sequence keeps its pages until `release_stopping`.
+        """
         sequence.is_finished = True
         self._is_short_of_pages = False
+        is_in_flight = sequence.computed > sequence.kv.confirmed
         if sequence.slot is None:
             self.waiting.remove(sequence)
+        elif self._kv_cache.has_recurrent_state and sequence.kv.is_cacheable and is_in_flight:
+            self._free_slot(sequence)
+            self.stopping.append(sequence)
         else:
             self._release(sequence)
 
+    def confirm(self, sequence: Sequence, start: int, end: int) -> None:
+        """Lets the positions and the snapshots of a step that ended well enter the prefix cache."""
+        sequence.confirm(start, end)
+        if sequence.kv.snapshots:
+            self._kv_cache.publish_snapshots(sequence.kv)
+
+    def release_stopping(self) -> None:
+        while self.stopping:
+            self._free_pages(self.stopping.pop())
+            self._is_short_of_pages = False
+
     def invalidate_pages(self, sequence: Sequence) -> None:
         """Takes the pages of a removed sequence out of the prefix cache, because its KV cannot be trusted."""
+        if sequence in self.stopping:
+            self.stopping.remove(sequence)
+            self._free_pages(sequence)
         self._kv_cache.invalidate(sequence.kv)
 
     def check_invariants(self) -> None:
         """Raises AssertionError if a slot or a KV page has leaked, or has two owners."""
         slots = [*self._free_slots, *(sequence.slot for sequence in self.running)]
         assert len(slots) == self._max_sequences and set(slots) == set(range(len(slots))), "a slot leaked or is shared"
-        self._kv_cache.check_invariants([sequence.kv for sequence in self.running])
+        self._kv_cache.check_invariants([sequence.kv for sequence in (*self.running, *self.stopping)])
 
     def _admit(self) -> None:
         while sequence := self._next_to_admit:
@@ -89,14 +113,20 @@ class Scheduler:
                 left -= count
         return counts
 
-    def _allocate_pages(self, counts: dict[Sequence, int]) -> None:
-        """Preempts the newest sequences until the others' pages fit, so the oldest always finishes."""
+    def _allocate_pages(self, counts: dict[Sequence, int]) -> bool:
+        """Preempts the newest sequences until the others' pages fit, so the oldest always finishes.
+
+        It returns False if the step in flight must end first, since a preempted recurrent state would be lost before.
+        """
         for sequence in list(self.running):
             while sequence.slot is not None and sequence in counts:
                 start = sequence.computed
                 if self._kv_cache.extend(sequence.kv, start, start + counts[sequence], sequence.length):
                     break
+                if self._kv_cache.has_recurrent_state and any(other.pending for other in self.running):
+                    return False
                 self._preempt(self.running[-1])
+        return True
 
     def _advance(self, sequence: Sequence, count: int) -> Span:
         assert sequence.slot is not None
@@ -104,6 +134,8 @@ class Scheduler:
         span = Span(sequence, sequence.slot, sequence.computed, count, past_end >= 0, max(past_end, 0))
         if sequence.unscored:
             span.scored = sequence.take_unscored(span.end)
+        if sequence.kv.snapshot_positions:
+            span.snapshots = tuple(self._kv_cache.reserve_snapshots(sequence.kv, span.start, span.end - span.drafts))
         sequence.computed += count - span.drafts
         sequence.pending += span.samples
         return span
@@ -121,9 +153,16 @@ class Scheduler:
             self._kv_cache.pool.clear_idle()
 
     def _release(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
+        self._free_pages(sequence)
+        self._free_slot(sequence)
+
+    def _free_pages(self, sequence: Sequence) -> None:
         self._kv_cache.release(sequence.kv, sequence.computed)
+        sequence.computed = 0
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
         self.running.remove(sequence)
         self._unstarted.discard(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.computed = None, 0
+        sequence.slot = None

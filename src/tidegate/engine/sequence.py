@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tidegate.engine.messages import Request
 from tidegate.kernels.layout import PAGE_TOKENS
-from tidegate.kvcache.sequence_pages import SequencePages
+from tidegate.kvcache.sequence_pages import SequencePages, Snapshot
 
 if TYPE_CHECKING:
     from tidegate.engine.sampling.constraints import TokenMatcher
@@ -66,7 +66,8 @@ class Sequence:
         if parent is None or parent.is_finished:
             return False
         shared_pages = (len(self.request.prompt) - 1) // PAGE_TOKENS if self.request.is_cacheable else 0
-        return bool(parent.unscored) or parent.kv.published < shared_pages
+        has_snapshots_to_come = bool(parent.kv.snapshot_positions or parent.kv.snapshots)
+        return bool(parent.unscored) or parent.kv.published < shared_pages or has_snapshots_to_come
 
     def take_unscored(self, end: int) -> range:
         """Returns the positions that a step up to `end` must score. They count as scored from now on."""
@@ -104,6 +105,7 @@ class Span:
     samples: bool  # This is true if the span reaches the sequence's end, and so yields a token.
     drafts: int = 0  # This many of its last rows are draft tokens, which count as computed only once accepted.
     scored: range = range(0)  # The logits at these positions score the prompt's next tokens.
+    snapshots: tuple[Snapshot, ...] = ()  # The step writes the recurrent state to these as it passes their positions.
 
     @property
     def end(self) -> int:

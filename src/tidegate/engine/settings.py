@@ -207,7 +207,8 @@ class Settings:
             stored = replace(stored, config=with_yarn(stored.config, self.rope_scaling))
         stored = shard(stored, self.split, rank)
         replicas = self.data_parallel_size if self.expert_parallel else 1
-        return Footprint(in_eight_bits(stored) if self.eight_bit else stored, self.kv_type, replicas)
+        stored = in_eight_bits(stored) if self.eight_bit else stored
+        return Footprint(stored, self.kv_type, replicas, verifies_drafts=self.draft is not None)
 
     def host_bytes(self, free_bytes: int) -> int:
         """Returns how much of the free RAM may be used."""

@@ -1,6 +1,7 @@
 """Keeps KV pages on disk, one file each, so that conversations survive a restart.
 
-Format 1: `v1-KIND-HASH.kv` holds the page's bytes as `KvLayout` gives them, then their CRC-32, little-endian.
+Format 1: `v1-KIND-HASH.kv` holds the page's bytes as `KvLayout` gives them, then their CRC-32, little-endian. A
+page of the kind `state` has its bytes as `StateLayout` gives them.
 """
 
 import logging
@@ -19,9 +20,10 @@ from tidegate.kvcache.tier import PageHash
 VERSION = 1
 CHECKSUM_BYTES = 4
 # A number in place of the suffix marks a write that was cut off.
-OUR_FILES = re.compile(rf"v{VERSION}-(global|window)-[0-9a-f]{{32}}\.(kv|\d+)")
+OUR_FILES = re.compile(rf"v{VERSION}-(global|window|state)-[0-9a-f]{{32}}\.(kv|\d+)")
 # Servers may share a folder. Each lists it again after writing this fraction of the limit, which bounds the excess.
 RESCAN_FRACTION = 0.01
+DEMOTION_NS = 10 * 365 * 86400 * 10**9  # A file's time is its place in the eviction order, which so survives a restart.
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,12 @@ class DiskCache:
             with suppress(KeyError, OSError):
                 self._sizes.move_to_end(file)
                 _mark_used(self._path / file)
+
+    def demote(self, page_hash: PageHash) -> None:
+        """Has a page evicted before all those that were not demoted, if it is on disk."""
+        with suppress(KeyError, OSError):
+            self._sizes.move_to_end(file_name(page_hash), last=False)
+            _mark_used(self._path / file_name(page_hash), DEMOTION_NS)
 
     def remove(self, page_hash: PageHash) -> None:
         self._remove(file_name(page_hash))
@@ -129,10 +137,10 @@ class DiskCache:
             (self._path / file).unlink()
 
 
-def _mark_used(path: Path) -> None:
+def _mark_used(path: Path, ns_ago: int = 0) -> None:
     """Sets the time itself, since the system's timestamps are too coarse to order pages that are used together."""
-    now = time.time_ns()
-    os.utime(path, ns=(now, now))
+    used_at = time.time_ns() - ns_ago
+    os.utime(path, ns=(used_at, used_at))
 
 
 def file_name(page_hash: PageHash) -> str:

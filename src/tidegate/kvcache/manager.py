@@ -6,7 +6,7 @@ from tidegate.kernels.layout import MAX_GRAPH_ROWS, PAGE_TOKENS
 from tidegate.kvcache.disk_cache import DamagedPage
 from tidegate.kvcache.page_pool import PagePool
 from tidegate.kvcache.prefix_cache import PrefixCache
-from tidegate.kvcache.sequence_pages import SequencePages, window_indices
+from tidegate.kvcache.sequence_pages import SequencePages, Snapshot, window_indices
 from tidegate.kvcache.tier import PageHash, PageKind
 from tidegate.planning.footprint import pages_for
 
@@ -18,6 +18,8 @@ class KvCacheManager:
     page is never moved or evicted. Sequences share only full pages, which nobody writes again. A released sequence
     owns nothing, and may be admitted again.
     """
+
+    has_recurrent_state = False
 
     def __init__(self, pool: PagePool, window: int | None, fingerprints: list[bytes]) -> None:
         self.pool, self._window = pool, window
@@ -81,6 +83,13 @@ class KvCacheManager:
             sequence.ready = range(start, pages_for(start + 1) * PAGE_TOKENS)
         return True
 
+    def reserve_snapshots(self, sequence: SequencePages, start: int, end: int) -> list[Snapshot]:
+        """Returns the snapshots that the step from `start` to `end` must write. Only a hybrid model has any."""
+        return []
+
+    def publish_snapshots(self, sequence: SequencePages) -> None:
+        """Enters those of the sequence's snapshots that are confirmed in the prefix cache."""
+
     def release(self, sequence: SequencePages, computed: int) -> None:
         """Publishes what is confirmed of the first `computed` positions, and drops all of the sequence's references."""
         self._prefix_cache.publish_last(sequence, sequence.publishable(computed))
@@ -94,9 +103,7 @@ class KvCacheManager:
 
     def check_invariants(self, sequences: Collection[SequencePages]) -> None:
         """Raises AssertionError unless these sequences own exactly the pages that are in use."""
-        references = [(PageKind.GLOBAL, page) for sequence in sequences for page in sequence.global_pages]
-        references += [(PageKind.WINDOW, page) for sequence in sequences for page in sequence.window_pages.values()]
-        self.pool.check_invariants(references)
+        self.pool.check_invariants([reference for sequence in sequences for reference in sequence.references()])
         for sequence in sequences:
             for index, page in [*enumerate(sequence.global_pages), *sequence.window_pages.items()]:
                 is_shared = self.pool.reference_count(page) > 1

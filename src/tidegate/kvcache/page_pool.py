@@ -1,17 +1,23 @@
 """Counts the references to KV pages, and moves cached pages between the GPU, host memory and disk."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
 from tidegate.kernels.device import Device
 from tidegate.kvcache.disk_cache import DiskCache
 from tidegate.kvcache.tier import CacheTier, PageHash, PageKind
+from tidegate.kvcache.write_behind import WriteBehind
 from tidegate.memory.guard import discard
 from tidegate.memory.pool import SlabPool
 from tidegate.planning.plan import Plan
+
+if TYPE_CHECKING:
+    from tidegate.kernels.torch_gpu import TorchGpu
 
 # After this many steps, the experts that an idle page displaces have cost about as much as computing it again.
 MAX_IDLE_STEPS = 8192
@@ -19,6 +25,8 @@ MAX_IDLE_STEPS = 8192
 MAX_IDLE_STEPS_WITH_HOST = 128
 # Low-priority pages may fill this fraction of a tier, or the smaller one where experts could use the memory.
 LOW_PRIORITY_FRACTION, LOW_PRIORITY_FRACTION_BESIDE_EXPERTS = 1 / 3, 1 / 16
+# Where experts could use the memory, idle snapshots may fill this fraction of the pool, or be this many if more.
+SNAPSHOT_FRACTION_BESIDE_EXPERTS, MIN_SNAPSHOTS_BESIDE_EXPERTS = 1 / 8, 3
 
 
 class PagePool:
@@ -45,15 +53,22 @@ class PagePool:
         """`sync_experts` moves the experts out of the slabs that pages have just taken."""
         self._device, self._slabs, self._sync_experts = device, slabs, sync_experts
         self._pool, self._host_pool, self._disk = pool, host_pool, disk
-        self._page_bytes = plan.footprint.global_page_bytes, plan.footprint.window_page_bytes
+        footprint = plan.footprint
+        self._page_bytes = footprint.global_page_bytes, footprint.window_page_bytes, footprint.state_page_bytes
         self._displaces_experts = plan.streams_experts and device.is_gpu
         gpu_fraction = LOW_PRIORITY_FRACTION_BESIDE_EXPERTS if self._displaces_experts else LOW_PRIORITY_FRACTION
-        self._gpu = CacheTier(slabs, self._page_bytes, gpu_fraction, self._before_gpu_eviction)
+        snapshot_bytes = math.inf
+        if self._displaces_experts and footprint.state_bytes:
+            snapshot_bytes = max(
+                SNAPSHOT_FRACTION_BESIDE_EXPERTS * slabs.kv_bytes, MIN_SNAPSHOTS_BESIDE_EXPERTS * footprint.state_bytes
+            )
+        self._gpu = CacheTier(slabs, self._page_bytes, gpu_fraction, self._before_gpu_eviction, snapshot_bytes)
         host_slabs = SlabPool(plan.slab_bytes, plan.host_kv_slabs, workspace_slabs=0)
         self._host = CacheTier(host_slabs, self._page_bytes, LOW_PRIORITY_FRACTION, self._before_host_eviction)
         self._references: Counter[int] = Counter()
         self._hashes: dict[int, PageHash] = {}  # This is the inverse of the GPU tier's `offsets`.
         self._unsaved: dict[PageHash, None] = {}  # These pages wait to be written to disk, with the oldest first.
+        self._write_behind = WriteBehind(cast("TorchGpu", device), self._reserve_on_host, self._copy_to_host)
 
     @property
     def pages_in_use(self) -> int:
@@ -84,6 +99,10 @@ class PagePool:
 
     def reference_count(self, page: int) -> int:
         return self._references[page]
+
+    def is_private(self, page: int) -> bool:
+        """Whether the page has one owner and is not cached, so that it may be overwritten."""
+        return self._references[page] == 1 and page not in self._hashes
 
     def allocate(self, kind: PageKind, count: int) -> list[int] | None:
         """Returns the offsets of blank pages, with a reference to each. If not all fit, it returns None.
@@ -121,10 +140,13 @@ class PagePool:
             self._hashes[page] = page_hash
             if is_full and self._disk and page_hash not in self._disk:
                 self._unsaved[page_hash] = None
+            if page_hash.kind is PageKind.STATE and self._device.is_gpu and page_hash not in self._host.offsets:
+                self._write_behind.queued[page_hash] = None
 
     def invalidate(self, page_hash: PageHash) -> None:
         """Removes a page from every tier. References to it stay valid."""
         self._unsaved.pop(page_hash, None)
+        self._write_behind.finish(page_hash)
         if page_hash in self._gpu.offsets:
             del self._hashes[self._gpu.remove(page_hash)]
         if page_hash in self._host.offsets:
@@ -135,6 +157,15 @@ class PagePool:
     def set_low_priority(self, page_hash: PageHash, is_low: bool) -> None:
         self._gpu.set_low_priority(page_hash, is_low)
         self._host.set_low_priority(page_hash, is_low)
+        if is_low and self._disk and page_hash.kind is PageKind.STATE:
+            self._disk.demote(page_hash)
+
+    def touch(self, hashes: list[PageHash]) -> None:
+        """Marks pages as used without loading them. One that the host has is not kept in VRAM any longer for that."""
+        for page_hash in hashes:
+            (self._host if page_hash in self._host.offsets else self._gpu).touch(page_hash)
+        if self._disk:
+            self._disk.touch(hashes)
 
     def acquire(self, hashes: list[PageHash]) -> list[int] | None:
         """Brings cached pages to the GPU, and returns their offsets, with a reference to each.
@@ -170,6 +201,12 @@ class PagePool:
             source = self._host_bytes(page_hash) if cached is None else self._gpu_bytes(page_hash.kind, cached)
             self._gpu_bytes(page_hash.kind, page).copy_(source, non_blocking=True)
 
+    def copy_pages(self, kind: PageKind, sources: list[int], targets: list[int]) -> None:
+        """Copies between pages that the caller holds."""
+        self._sync_experts()
+        for source, target in zip(sources, targets, strict=True):
+            self._gpu_bytes(kind, target).copy_(self._gpu_bytes(kind, source), non_blocking=True)
+
     def clear_idle(self) -> None:
         """Evicts every idle page from the GPU."""
         while self._gpu.evict():
@@ -201,14 +238,16 @@ class PagePool:
     def make_room_for_experts(self) -> None:
         """Evicts the GPU's idle pages, if experts can use the room and host memory can keep the pages."""
         if self._displaces_experts and self._host_can_keep_idle_pages():
-            self.clear_idle()
+            while self._gpu.evict(unless=self._write_behind.queued):
+                pass
 
     def count_step(self) -> None:
         """Ages the idle pages by one step, and evicts those that have displaced experts for too long."""
         self._gpu.step = self._host.step = self._gpu.step + 1
         steps = MAX_IDLE_STEPS_WITH_HOST if self._host_can_keep_idle_pages() else MAX_IDLE_STEPS
-        while self._displaces_experts and self._gpu.evict(min_idle_steps=steps):
+        while self._displaces_experts and self._gpu.evict(steps, unless=self._write_behind.queued):
             pass
+        self._write_behind.start_some()
 
     def save_one(self) -> None:
         """Writes the newest unsaved page, so that a full disk cache evicts a conversation's end before its start."""
@@ -220,13 +259,14 @@ class PagePool:
         by_offset = {page: page_hash for page_hash, page in self._gpu.offsets.items()}
         assert self._hashes == by_offset, "a page and its hash disagree"
         assert self._unsaved.keys() <= {*self._gpu.offsets, *self._host.offsets}, "a page was evicted unsaved"
+        assert self._write_behind.queued.keys() <= self._gpu.offsets.keys(), "an evicted page waits to be copied"
         self._gpu.check_invariants(held=set(references))
         self._host.check_invariants(held=set())
         if self._disk:
             self._disk.check_invariants()
 
     def _host_can_keep_idle_pages(self) -> bool:
-        return self._gpu.idle_global_bytes < self._host.capacity_bytes * (1 - LOW_PRIORITY_FRACTION)
+        return self._gpu.idle_priority_bytes < self._host.capacity_bytes * (1 - LOW_PRIORITY_FRACTION)
 
     def _discard_idle_slabs(self) -> None:
         size = self._slabs.slab_bytes
@@ -250,18 +290,31 @@ class PagePool:
             self.publish(page_hash, acquired[page_hash])
         return True
 
-    def _before_gpu_eviction(self, page_hash: PageHash, page: int) -> None:
-        if page_hash not in self._host.offsets and (offset := self._host.allocate(page_hash.kind)) is not None:
+    def _reserve_on_host(self, page_hash: PageHash) -> bool:
+        """Makes a page of the GPU tier the host's most recently used. Returns whether its bytes have to be copied."""
+        is_new = page_hash not in self._host.offsets
+        if is_new:
+            if (offset := self._host.allocate(page_hash.kind)) is None:
+                return False
             self._host.offsets[page_hash] = offset
-            self._host_bytes(page_hash).copy_(self._gpu_bytes(page_hash.kind, page), non_blocking=True)
-        if page_hash in self._host.offsets:
-            self._host.set_low_priority(page_hash, page_hash in self._gpu.low_priority)
-            self._host.mark_idle(page_hash)
-        elif page_hash in self._unsaved:
+        self._host.set_low_priority(page_hash, page_hash in self._gpu.low_priority)
+        self._host.mark_idle(page_hash)
+        return is_new
+
+    def _copy_to_host(self, page_hash: PageHash) -> None:
+        page = self._gpu.offsets[page_hash]
+        self._host_bytes(page_hash).copy_(self._gpu_bytes(page_hash.kind, page), non_blocking=True)
+
+    def _before_gpu_eviction(self, page_hash: PageHash, page: int) -> None:
+        self._write_behind.finish(page_hash)
+        if self._reserve_on_host(page_hash):
+            self._copy_to_host(page_hash)
+        elif page_hash not in self._host.offsets and page_hash in self._unsaved:
             self._save(page_hash)
         del self._hashes[page]
 
     def _before_host_eviction(self, page_hash: PageHash, offset: int) -> None:
+        self._write_behind.finish(page_hash)
         if page_hash in self._unsaved:
             self._save(page_hash)
 
@@ -274,6 +327,8 @@ class PagePool:
         else:
             data = self._gpu_bytes(page_hash.kind, self._gpu.offsets[page_hash])
         self._disk.write(page_hash, data.cpu().numpy())
+        if page_hash.kind is PageKind.STATE and any(page_hash in tier.low_priority for tier in (self._gpu, self._host)):
+            self._disk.demote(page_hash)
 
     def _gpu_bytes(self, kind: PageKind, page: int) -> Tensor:
         return self._pool[page : page + self._page_bytes[kind]]

@@ -13,7 +13,7 @@ from tidegate.planning.plan import Plan
 
 
 class PageTable:
-    """Has a row of page offsets for each running sequence. A copy on the host lets it skip needless uploads."""
+    """Has a row of page offsets for each sequence or state. A copy on the host lets it skip needless uploads."""
 
     def __init__(self, device: Device, sequences: int, pages: int) -> None:
         self._device = device
@@ -39,5 +39,5 @@ class PageTables:
             table = (self.window_table if config.window else self.global_table).tensor
             layers_before = sum(layer.table is table for layer in layers)
             layers.append(KvLayer(pool, table, layers_before * layout.nbytes, layout, config.window))
-        depth = len(footprint.model.layers)
+        depth = len(footprint.model.layers) - len(footprint.state_layouts)
         self.layers, self.drafter_layers = layers[:depth], layers[depth:]

@@ -45,7 +45,7 @@ class PrefixCache:
     def __init__(self, pool: PagePool, window: int | None, fingerprints: list[bytes]) -> None:
         """A fingerprint stands for all that decides a page's bytes, except the tokens. The first is this model's."""
         self._pool, self._window, self._fingerprints = pool, window, fingerprints
-        self._kinds = list(PageKind) if window else [PageKind.GLOBAL]
+        self._kinds = [PageKind.GLOBAL, PageKind.WINDOW] if window else [PageKind.GLOBAL]
         self._children = ChildIndex()
 
     def find_longest_prefix(self, sequence: SequencePages) -> PrefixHit:
@@ -121,7 +121,7 @@ class PrefixCache:
     def invalidate(self, sequence: SequencePages) -> None:
         """Removes every page under the sequence's own hashes from all tiers, even those that it only reused."""
         for digest in [*sequence.hashes, *sequence.partial_hashes]:
-            for kind in PageKind:
+            for kind in self._kinds:
                 self._pool.invalidate(PageHash(kind, digest))
 
     def _publish_checkpoints(self, sequence: SequencePages) -> None:

@@ -1,9 +1,19 @@
 """What the KV cache knows of one sequence."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tidegate.kernels.layout import PAGE_TOKENS
+from tidegate.kvcache.tier import PageHash, PageKind
 from tidegate.planning.footprint import pages_for
+
+
+class Snapshot(NamedTuple):
+    """The pages that hold a hybrid model's recurrent state after `position` tokens."""
+
+    position: int
+    state_pages: list[int]  # There is one for each recurrent layer.
+    kv_pages: list[int]  # This is a copy of the KV page in which the position lies, unless it lies between two.
 
 
 @dataclass(eq=False)
@@ -30,6 +40,20 @@ class SequencePages:
     ready: range = range(0)  # A step within these positions has all of its pages, and none to publish or to free.
     checkpoint_indices: set[int] = field(default_factory=set)  # The prefix cache is to keep these window pages.
     priority_indices: set[int] = field(default_factory=set)  # Of those, a next turn or a retry starts from these.
+
+    # Only a hybrid model's sequences have the rest.
+    state_pages: list[int] = field(default_factory=list)  # Each recurrent layer has one.
+    resumed_at: int = 0  # Its state began as a copy of the snapshot at this position, or empty at 0.
+    snapshot_positions: list[int] = field(default_factory=list)  # Its next steps are to take snapshots here.
+    snapshots: list[Snapshot] = field(default_factory=list)  # These wait for their steps to be confirmed.
+    snapshot_hashes: list[PageHash] = field(default_factory=list)  # It copied these pages, or published them.
+
+    def references(self) -> list[tuple[PageKind, int]]:
+        """Returns every page to which the sequence owns a reference."""
+        states = [*self.state_pages, *(page for snapshot in self.snapshots for page in snapshot.state_pages)]
+        kv = [*self.global_pages, *(page for snapshot in self.snapshots for page in snapshot.kv_pages)]
+        by_kind = {PageKind.GLOBAL: kv, PageKind.WINDOW: list(self.window_pages.values()), PageKind.STATE: states}
+        return [(kind, page) for kind, pages in by_kind.items() for page in pages]
 
     def publishable(self, computed: int) -> int:
         """Returns how many positions may enter the prefix cache: those whose KV is sound and whose token is known."""

@@ -1,7 +1,8 @@
 """One tier of the prefix cache, in GPU or host memory, and its eviction order. It holds offsets, and no tensors."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Container, Sequence, Set
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ class PageKind(IntEnum):
 
     GLOBAL = 0  # The page holds the KV of all the full-attention layers.
     WINDOW = 1  # The page holds the KV of all the sliding-window layers.
+    STATE = 2  # The page holds the recurrent state of one layer, for one sequence or snapshot.
 
 
 class PageHash(NamedTuple):
@@ -25,15 +27,16 @@ class CacheTier:
 
     The window pages in the middle of a conversation have low priority, because they serve only a request that edits
     it. With short messages they take three times the memory of the other pages, so once they fill more than
-    `low_priority_fraction` of the tier, they are evicted first.
+    `low_priority_fraction` of the tier, they are evicted first. The same goes for a hybrid model's snapshots there.
     """
 
     def __init__(
         self,
         slabs: SlabPool,
-        page_bytes: tuple[int, int],
+        page_bytes: Sequence[int],
         low_priority_fraction: float,
         before_eviction: Callable[[PageHash, int], None],
+        max_idle_state_bytes: float = math.inf,
     ) -> None:
         """`before_eviction` gets a page's hash and offset while its bytes can still be read."""
         self.allocators = [PageAllocator(slabs, nbytes) for nbytes in page_bytes]  # There is one for each PageKind.
@@ -43,6 +46,8 @@ class CacheTier:
         self.step = 0
         self._slabs = slabs
         self._low_priority_limit_bytes = low_priority_fraction * slabs.kv_bytes
+        self._low_priority_page_bytes = max(page_bytes[PageKind.WINDOW], page_bytes[PageKind.STATE])
+        self._max_idle_state_bytes = max_idle_state_bytes
         # These queues map each idle page to the step at which it became idle, with the oldest first.
         self._idle_low_priority: OrderedDict[PageHash, int] = OrderedDict()
         self._idle: list[OrderedDict[PageHash, int]] = [OrderedDict() for _ in PageKind]
@@ -53,8 +58,9 @@ class CacheTier:
         return sum(allocator.in_use * allocator.page_bytes for allocator in self.allocators)
 
     @property
-    def idle_global_bytes(self) -> int:
-        return len(self._idle[PageKind.GLOBAL]) * self.allocators[PageKind.GLOBAL].page_bytes
+    def idle_priority_bytes(self) -> int:
+        """Counts the idle pages that conversations go on from, without the few of their last windows."""
+        return self._idle_bytes(PageKind.GLOBAL) + self._idle_bytes(PageKind.STATE)
 
     def hold(self, page_hash: PageHash) -> None:
         """Keeps a cached page from eviction until `mark_idle`."""
@@ -64,6 +70,11 @@ class CacheTier:
         """Makes a cached page the most recently used of those that may be evicted."""
         self.hold(page_hash)
         self._queue_of(page_hash)[page_hash] = self.step
+
+    def touch(self, page_hash: PageHash) -> None:
+        """Makes a page the most recently used, if it is idle in this tier."""
+        if page_hash in self._queue_of(page_hash):
+            self.mark_idle(page_hash)
 
     def set_low_priority(self, page_hash: PageHash, is_low: bool) -> None:
         """Does nothing if the page is not in this tier."""
@@ -79,16 +90,19 @@ class CacheTier:
             pass
         return offset
 
-    def evict(self, min_idle_steps: int = 0) -> bool:
-        """Evicts one page, and returns whether there was one.
+    def evict(self, min_idle_steps: int = 0, unless: Container[PageHash] = ()) -> bool:
+        """Evicts one page, and returns whether there was one. It evicts none if the next to go is in `unless`.
 
-        Low-priority pages over their limit go at any age. Any other must have been idle for `min_idle_steps`.
+        Low-priority pages and snapshots over their limits go at any age. Any other must have been idle for
+        `min_idle_steps`.
         """
-        queue = self._idle_low_priority
-        if len(queue) * self.allocators[PageKind.WINDOW].page_bytes <= self._low_priority_limit_bytes:
-            queue = min(self._idle_low_priority, *self._idle, key=self._oldest_step)
+        if (queue := self._queue_over_limit()) is None:
+            # Among pages of one age, a snapshot goes first, since it is useless without the KV before it.
+            queue = min(self._idle_low_priority, self._idle[PageKind.STATE], *self._idle, key=self._oldest_step)
             if self._oldest_step(queue) > self.step - min_idle_steps:
                 return False
+        if next(iter(queue)) in unless:
+            return False
         page_hash, _ = queue.popitem(last=False)
         self._before_eviction(page_hash, self.offsets[page_hash])
         self.low_priority.discard(page_hash)
@@ -115,6 +129,17 @@ class CacheTier:
         for kind, allocator in zip(PageKind, self.allocators, strict=True):
             allocator.check_invariants([offset for its_kind, offset in cached | held if its_kind is kind])
         self._slabs.check_invariants(self.allocators)
+
+    def _queue_over_limit(self) -> OrderedDict[PageHash, int] | None:
+        low_priority_bytes = len(self._idle_low_priority) * self._low_priority_page_bytes
+        if low_priority_bytes > self._low_priority_limit_bytes:
+            return self._idle_low_priority
+        if low_priority_bytes + self._idle_bytes(PageKind.STATE) > self._max_idle_state_bytes:
+            return self._idle_low_priority or self._idle[PageKind.STATE]
+        return None
+
+    def _idle_bytes(self, kind: PageKind) -> int:
+        return len(self._idle[kind]) * self.allocators[kind].page_bytes
 
     def _queue_of(self, page_hash: PageHash) -> OrderedDict[PageHash, int]:
         return self._idle_low_priority if page_hash in self.low_priority else self._idle[page_hash.kind]

@@ -21,8 +21,9 @@ def with_default_sequences(plan: Plan) -> Plan:
         return plan
     for count in LARGER_DEFAULTS:
         larger = replace(plan, max_sequences=count)
-        larger = replace(larger, kv_slabs=plan.kv_slabs - ceil_div(larger.batch_bytes, plan.slab_bytes))
-        starves_experts = plan.streams_experts and larger.batch_bytes > MAX_SHARE_OF_EXPERT_CACHE * plan.pool_bytes
+        added_bytes = larger.batch_bytes - plan.batch_bytes
+        larger = replace(larger, kv_slabs=plan.kv_slabs - ceil_div(added_bytes, plan.slab_bytes))
+        starves_experts = plan.streams_experts and added_bytes > MAX_SHARE_OF_EXPERT_CACHE * plan.pool_bytes
         if _has_room(larger) and not starves_experts:
             return larger
     return plan
@@ -34,6 +35,6 @@ def _has_room(plan: Plan) -> bool:
     request_bytes = (
         pages * footprint.global_page_bytes + min(pages, footprint.window_pages) * footprint.window_page_bytes
     )
-    holds_requests = plan.max_sequences * request_bytes <= plan.kv_slabs * plan.slab_bytes
+    holds_requests = plan.max_sequences * (request_bytes + footprint.state_bytes) <= plan.kv_slabs * plan.slab_bytes
     holds_context = kv_slabs_for(footprint, plan.slab_bytes, plan.context, sequences=1) <= plan.kv_slabs
     return holds_requests and holds_context and 2 * plan.max_sequences <= plan.chunk_tokens

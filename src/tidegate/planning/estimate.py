@@ -60,8 +60,9 @@ def bytes_on_disk(plan: Plan) -> int:
 
 
 def _share_in_vram(plan: Plan, depth: int) -> float:
-    """Returns the fraction of the experts in VRAM once a request's KV has taken its room from the expert cache."""
-    cached = min(plan.cache_bytes, max(plan.pool_bytes - pages_for(depth) * plan.footprint.global_page_bytes, 0))
+    """Returns the fraction of the experts in VRAM once a request's KV and state have taken their room."""
+    request_bytes = pages_for(depth) * plan.footprint.global_page_bytes + plan.footprint.state_bytes
+    cached = min(plan.cache_bytes, max(plan.pool_bytes - request_bytes, 0))
     return min((plan.resident_bytes + cached) / plan.footprint.expert_bytes, 1)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tidegate.kernels.layout import MAX_GRAPH_ROWS, aligned
 from tidegate.planning.footprint import Footprint
 from tidegate.planning.plan import BASE_SEQUENCES, TORCH_RESERVE, Machine, MemoryConfig, Plan
-from tidegate.planning.slabs import ceil_div, kv_slabs_for, slab_bytes_for
+from tidegate.planning.slabs import CACHED_SNAPSHOTS, ceil_div, kv_slabs_for, slab_bytes_for
 from tidegate.units import GIB
 
 UNIFIED_RESERVE = 3 * GIB  # Unified memory needs more, since loading and compiling follow the GPU's allocation.
@@ -121,7 +121,7 @@ def _grow_pool(plan: Plan, device: _Budget) -> Plan:
     kv_tokens = max(2 * plan.context, sequences * min(plan.context, TYPICAL_SEQUENCE_TOKENS))
     # An eighth more covers the end of each slab, where no whole expert fits.
     expert_cache_bytes = plan.cache_limit * plan.footprint.expert_bytes_across_layers * 9 // 8
-    useful_slabs = kv_slabs_for(plan.footprint, plan.slab_bytes, kv_tokens, sequences)
+    useful_slabs = kv_slabs_for(plan.footprint, plan.slab_bytes, kv_tokens, sequences, CACHED_SNAPSHOTS)
     useful_slabs += ceil_div(expert_cache_bytes, plan.slab_bytes)
     available_slabs = (device.remaining_bytes - plan.resident_bytes) // plan.slab_bytes - plan.workspace_slabs
     return replace(plan, kv_slabs=min(available_slabs, useful_slabs))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tidegate.checkpoint.config import LayerConfig
-from tidegate.checkpoint.stored import StoredDrafter, StoredLayer, StoredMatrix, StoredModel
+from tidegate.checkpoint.stored import StoredDeltaNet, StoredDrafter, StoredLayer, StoredMatrix, StoredModel
+from tidegate.kernels.delta_net import StateLayout
 from tidegate.kernels.layout import (
     ALIGNMENT,
     MAX_DECODE_GRAPH_ROWS,
@@ -43,6 +44,7 @@ class Footprint:
     model: StoredModel
     kv_type: KvType
     replicas: int = 1  # This rank's experts compute the tokens of this many data-parallel replicas.
+    verifies_drafts: bool = False
 
     @property
     def kv_layout(self) -> KvLayout:
@@ -51,7 +53,33 @@ class Footprint:
     @property
     def kv_layers(self) -> tuple[LayerConfig, ...]:
         """The layers that keep KV. A drafter's layers share the target's pages, so the prefix cache covers them."""
-        return self.model.config.layers + (self.model.drafter.config.layers if self.model.drafter else ())
+        layers = self.model.config.layers + (self.model.drafter.config.layers if self.model.drafter else ())
+        return tuple(layer for layer in layers if not layer.delta_net)
+
+    @cached_property
+    def state_layouts(self) -> dict[int, StateLayout]:
+        """The layers that keep a recurrent state instead, by their index."""
+        return {
+            index: StateLayout(net.key_heads, net.value_heads, net.key_dim, net.value_dim)
+            for index, layer in enumerate(self.model.config.layers)
+            if (net := layer.delta_net)
+        }
+
+    @cached_property
+    def state_page_bytes(self) -> int:
+        """The size of a page that holds one layer's recurrent state."""
+        return aligned(max((layout.nbytes for layout in self.state_layouts.values()), default=0))
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of the recurrent state of one running sequence, or of one snapshot."""
+        return self.state_page_bytes * len(self.state_layouts)
+
+    @property
+    def kept_inputs_bytes(self) -> int:
+        """The size of the recurrent layers' inputs of a step that verifies drafts, which the CPU keeps as fp32."""
+        row_bytes = sum(4 * layout.input_stride for layout in self.state_layouts.values())
+        return MAX_DECODE_GRAPH_ROWS * row_bytes if self.verifies_drafts else 0
 
     @property
     def global_page_bytes(self) -> int:
@@ -129,11 +157,13 @@ class Footprint:
     def _attention_bytes(self, layer: StoredLayer, rows: int) -> int:
         config = self.model.config
         projected = sum(matrix.rows for matrix in layer.attention.projections)
-        activations = 2 * rows * (projected + 16 + 2 * layer.attention.output.columns + config.hidden)
-        splits = (
-            4 * MAX_STEP_SPLITS * (layer.attention.output.columns + layer.attention.output.columns // config.head_dim)
-        )
         dequantized_weights = 2 * projected * config.hidden if rows > MAX_GEMV_ROWS else 0
+        if isinstance(layer.attention, StoredDeltaNet):
+            delta_net = max(layout.workspace_bytes(rows) for layout in set(self.state_layouts.values()))
+            return delta_net + 2 * rows * (config.hidden + 16) + dequantized_weights
+        q_width = layer.attention.output.columns
+        activations = 2 * rows * (projected + 16 + 2 * q_width + config.hidden)
+        splits = 4 * MAX_STEP_SPLITS * (q_width + q_width // config.head_dim)
         return activations + splits + dequantized_weights
 
     def _feed_forward_bytes(self, layer: StoredLayer, rows: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tidegate.checkpoint.stored import StoredModel
 from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS, MAX_GRAPH_ROWS
 from tidegate.planning.footprint import Footprint
+from tidegate.planning.slabs import MAX_PROMPT_SNAPSHOTS
 from tidegate.units import GIB, MIB
 
 TORCH_RESERVE = 640 * MIB  # VRAM outside the pool, for kernel code, CUDA graphs, page tables and sampling
@@ -71,6 +72,11 @@ class Plan:
         return self.resident_experts < self.footprint.model.config.experts
 
     @property
+    def max_step_snapshots(self) -> int:
+        """A step of a hybrid model writes at most this many snapshots of recurrent states."""
+        return self.max_sequences + MAX_PROMPT_SNAPSHOTS
+
+    @property
     def pool_bytes(self) -> int:
         return (self.kv_slabs + self.workspace_slabs) * self.slab_bytes
 
@@ -86,8 +92,9 @@ class Plan:
 
     @property
     def batch_bytes(self) -> int:
-        """The size of the logits, sampling state and page tables of the sequences that the reserves do not cover."""
-        return max(self.max_sequences - BASE_SEQUENCES, 0) * self.footprint.sequence_bytes(self.context)
+        """The size of the logits, sampling state, page tables and kept inputs that the reserves do not cover."""
+        sequences = max(self.max_sequences - BASE_SEQUENCES, 0)
+        return sequences * self.footprint.sequence_bytes(self.context) + self.footprint.kept_inputs_bytes
 
     @property
     def resident_bytes(self) -> int:

@@ -18,7 +18,7 @@ from tidegate.planning.batch_size import with_default_sequences
 from tidegate.planning.fit import Shortfall, fit
 from tidegate.planning.footprint import Footprint, pages_for
 from tidegate.planning.plan import BASE_SEQUENCES, Machine, MemoryConfig, Plan
-from tidegate.planning.slabs import kv_slabs_for
+from tidegate.planning.slabs import CACHED_SNAPSHOTS, kv_slabs_for
 from tidegate.units import GIB
 
 DEFAULT_CONTEXT, SMALLEST_CONTEXT = 262144, 4096
@@ -127,14 +127,15 @@ def _out_of_memory(
 def _with_host_kv_cache(plan: Plan, memory_config: MemoryConfig) -> Plan:
     """Sets RAM aside for the KV pages that are evicted from VRAM.
 
-    By default that is one full context with its sliding-window checkpoints, but at most a quarter of the spare RAM.
+    By default that is one full context with its checkpoints or snapshots, but at most a quarter of the spare RAM.
     """
     if plan.machine.has_one_memory:
         return plan
     used_bytes = memory_config.host_reserve + plan.host_store_bytes + plan.staging_bytes
     spare_bytes = max(plan.machine.host_bytes - used_bytes, 0)
     if (wanted_bytes := memory_config.host_kv_bytes) is None:
-        wanted_bytes = min(pages_for(plan.context) * plan.footprint.global_page_bytes * 3 // 2, spare_bytes // 4)
+        kv_bytes = pages_for(plan.context) * plan.footprint.global_page_bytes * 3 // 2
+        wanted_bytes = min(kv_bytes + CACHED_SNAPSHOTS * plan.footprint.state_bytes, spare_bytes // 4)
     return replace(plan, host_kv_slabs=min(wanted_bytes, spare_bytes) // plan.slab_bytes)
 
 

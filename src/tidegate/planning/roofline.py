@@ -51,15 +51,19 @@ def expert_bytes_read(footprint: Footprint, tokens: int, split: ParallelConfig =
 
 def kv_bytes_read(footprint: Footprint, depth: int) -> int:
     """Returns the bytes of KV cache that one token reads when `depth` tokens come before it."""
-    positions = sum(min(depth, layer.window or depth) for layer in footprint.model.config.layers)
+    layers = [layer for layer in footprint.model.config.layers if not layer.delta_net]
+    positions = sum(min(depth, layer.window or depth) for layer in layers)
     return positions * footprint.kv_layout.nbytes // PAGE_TOKENS
 
 
 def decode_bytes(footprint: Footprint, depth: int, streams: int = 1, split: ParallelConfig = ONE_GPU) -> float:
-    """Returns the bytes that one decode step reads for `streams` concurrent requests."""
+    """Returns the bytes that one decode step reads for `streams` concurrent requests.
+
+    A recurrent state counts twice, since it is written back whole.
+    """
     rows, routed = _step_rows(streams, split)
     weights = non_expert_bytes_read(footprint) + expert_bytes_read(footprint, routed, split)
-    return weights + rows * kv_bytes_read(footprint, depth)
+    return weights + rows * (kv_bytes_read(footprint, depth) + 2 * footprint.state_bytes)
 
 
 def collectives_per_step(footprint: Footprint, split: ParallelConfig) -> int:
@@ -79,7 +83,10 @@ def bytes_sent(footprint: Footprint, split: ParallelConfig, rows: int, other_row
 
 
 def prefill_operations(footprint: Footprint, tokens: int, split: ParallelConfig = ONE_GPU) -> float:
-    """Returns a prompt's FLOPs: two for each weight that a token uses, and for each key and value it attends to."""
+    """Returns a prompt's FLOPs: two for each weight that a token uses, and for each key and value it attends to.
+
+    A delta net uses each value of its state three times: for the key, the update and the query.
+    """
     config, multiplications = footprint.model.config, 0.0
     for layer, shape in zip(footprint.model.layers, config.layers, strict=True):
         dense = _weights(*layer.attention.projections, layer.attention.output, layer.router, *_matrices(layer.ffn))
@@ -89,6 +96,8 @@ def prefill_operations(footprint: Footprint, tokens: int, split: ParallelConfig 
         window = min(shape.window or tokens, tokens)
         attended = window * (window + 1) // 2 + (tokens - window) * window
         multiplications += tokens * (dense + routed) + attended * 2 * shape.heads * config.head_dim
+        if net := shape.delta_net:
+            multiplications += tokens * 3 * net.value_heads * net.key_dim * net.value_dim
     return 2 * multiplications
 
 

@@ -18,6 +18,11 @@ def describe(plan: Plan, device_name: str) -> list[str]:
         "context": _context(plan),
         "batch": f"up to {plan.max_sequences} requests at once, as far as the KV cache holds them (--max-sequences)",
     }
+    if footprint.state_bytes:
+        rows["state"] = (
+            f"{footprint.state_bytes / MIB:,.0f} MiB of recurrent state in the pool, for each running request and each "
+            "snapshot in the prompt cache"
+        )
     if drafter := footprint.model.drafter:
         rows["drafter"] = f"{_gib(footprint.drafter_bytes)} in {drafter.fc.format.name}, counted under weights"
     if skipped := footprint.model.skipped:
