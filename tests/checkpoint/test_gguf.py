@@ -69,8 +69,10 @@ def test_granite_rotates_neighbours_because_its_rows_are_reordered(tmp_path):
     layers = tuple(replace(layer, rope=replace(layer.rope, interleaved=True)) for layer in original.config.layers)
     assert converted.config == replace(original.config, layers=layers)
     assert converted.head is converted.embedding
-    ours, theirs = converted.layers[2].attention, original.layers[2].attention
-    np.testing.assert_allclose(decoded(ours.k)[:4], decoded(theirs.k)[[0, 32, 1, 33]], atol=1e-6, equal_nan=False)
+    ours, theirs = converted.layers[2], original.layers[2]
+    np.testing.assert_allclose(
+        decoded(ours.attention.k)[:4], decoded(theirs.attention.k)[[0, 32, 1, 33]], atol=1e-6, equal_nan=False
+    )
     assert np.array_equal(decoded(ours.experts[7].up), decoded(theirs.experts[7].up))
 
 

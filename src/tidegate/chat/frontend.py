@@ -98,6 +98,8 @@ class Frontend:
         self.vocabulary.check(prompt[: self.context], "the prompt")  # A longer prompt is refused anyway.
         options = options.over(self.defaults.options).over(Options(max_tokens=options.default_completion_tokens))
         request = replace(self._request(prompt, options), constraints=constraints)
+        if self._format.has_checkpoints_in_completions:
+            request = replace(request, checkpoints=self._checkpoints("", prompt))
         return Reply(request, self._reply_vocabulary(options), options.stop)
 
     def completion_constraints(self, options: Options, response_schema: dict[str, Any] | None) -> Constraints | None:
@@ -112,7 +114,7 @@ class Frontend:
         request = self._request(tokens, options)
         request = replace(
             request,
-            checkpoints=self.vocabulary.message_ends(prompt.text, tokens),
+            checkpoints=self._checkpoints(prompt.text, tokens),
             constraints=self._constraints(conversation, options, request.max_tokens, prompt.phase),
         )
         tools = {tool.full_name: tool.parameters or {} for tool in conversation.tools}
@@ -139,6 +141,9 @@ class Frontend:
     def count_tokens(self, conversation: Conversation) -> int:
         return sum(map(len, self.tokenize(conversation)))
 
+    def _checkpoints(self, rendered: str, tokens: list[int]) -> tuple[int, ...]:
+        return self._format.checkpoints(tokens, self.vocabulary.message_ends(rendered, tokens), self.vocabulary.decode)
+
     def _reply_vocabulary(self, options: Options) -> ChatTokenizer:
         return self.vocabulary if options.skip_special_tokens else self.vocabulary.showing_special_tokens()
 
@@ -149,7 +154,7 @@ class Frontend:
         markers = self._reasoning_markers
         messages, fingerprint = self._reasoning_cache.restore(self._cache_salt, repair(conversation.messages, markers))
         unfinished = messages.pop() if conversation.ending == "continue" else None
-        text = self._template.render(self._template_variables(conversation, messages))
+        text = self._format.finish_prompt(self._template.render(self._template_variables(conversation, messages)))
         if markers is None:
             content = "" if unfinished is None else self.vocabulary.quote(unfinished.content)
             return _Prompt(text + content, fingerprint, Phase.ANSWER)

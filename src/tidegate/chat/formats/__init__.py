@@ -6,6 +6,7 @@ from tidegate.chat.formats.base import ChatFormat
 from tidegate.chat.formats.granite import GraniteFormat
 from tidegate.chat.formats.laguna import LagunaFormat
 from tidegate.chat.formats.qwen3 import Qwen3Format
+from tidegate.chat.formats.qwen3_5 import Qwen35Format
 from tidegate.chat.formats.qwen3_coder import Qwen3CoderFormat
 
 FORMATS: tuple[type[ChatFormat], ...] = (
@@ -13,6 +14,7 @@ FORMATS: tuple[type[ChatFormat], ...] = (
     LagunaFormat,
     Qwen3Format,
     Qwen3CoderFormat,
+    Qwen35Format,
 )
 
 

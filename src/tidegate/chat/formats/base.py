@@ -1,8 +1,10 @@
 """What the rest of the package asks of a chat format."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tidegate.chat.conversation import Tool
+from tidegate.chat.long_text import Decode
 from tidegate.chat.parsing.answer_parser import AnswerParser
 from tidegate.chat.parsing.reply_parser import Phase, ReasoningMarkers
 
@@ -29,6 +31,8 @@ class ChatFormat:
     visible_tokens: ClassVar[frozenset[str]] = frozenset()
     # These end a message without being stop tokens. The prefix cache keeps a checkpoint after each.
     message_ends: ClassVar[frozenset[str]] = frozenset()
+    # Whether a raw completion's prompt gets checkpoints too, since its client may have rendered a chat itself.
+    has_checkpoints_in_completions: ClassVar[bool] = False
     # This Lark expression is the whitespace that a grammar allows before an answer and between calls.
     gap: ClassVar[str] = r'"\n"?'
 
@@ -47,6 +51,14 @@ class ChatFormat:
     def template_messages(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
         """Adapts the messages, so that the template renders earlier turns as the model wrote them."""
         return messages
+
+    def finish_prompt(self, rendered: str) -> str:
+        """Takes the template's output, and completes what `template_messages` could not say to the template."""
+        return rendered
+
+    def checkpoints(self, tokens: list[int], message_ends: Sequence[int], decode: Decode) -> tuple[int, ...]:
+        """Returns those ends of a prompt's messages at which the prefix cache should be able to resume."""
+        return tuple(message_ends)
 
     def call_rules(self, tools: list[Tool], parallel: bool) -> list[str]:
         """Returns the Lark rules of a forced call. They define `calls`, and may use `gap` and the call tokens."""

@@ -1,4 +1,4 @@
-"""The chat format of Qwen3-Coder, which Qwen3.5 also uses. Only Qwen3.5 has the reasoning. A reply looks like this:
+"""The chat format of Qwen3-Coder, which Qwen3.5 builds on. Only Qwen3.5 has the reasoning. A reply looks like this:
 
 REASONING
 </think>

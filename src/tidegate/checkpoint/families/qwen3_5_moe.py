@@ -196,7 +196,7 @@ FAMILY = Family(
     read_gguf=_read_gguf,
     gguf_names=GGUF_NAMES,
     pre_tokenizer=PreTokenizer("qwen35", _split_steps, normalizes_to_nfc=True),
-    chat_formats=("qwen3_coder",),
+    chat_formats=("qwen3_5",),
     stop_tokens=("<|im_end|>", "<|endoftext|>"),  # A GGUF file lists only the first, and config.json only the second.
     sampling={"temperature": 1.0, "top_k": 20, "top_p": 0.95},  # Qwen's published defaults
 )
