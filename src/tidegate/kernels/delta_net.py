@@ -72,7 +72,7 @@ class StateLayout:
     def workspace_bytes(self, rows: int) -> int:
         """Returns the GPU workspace of a step's projected inputs and of `Kernels.delta_net`, with its output."""
         chunked_rows = -(-rows // CHUNK_ROWS) * CHUNK_ROWS
-        chunked_row_bytes = 2 * self.conv_channels + self.value_heads * (2 * 2 * CHUNK_ROWS + 4) + 16
+        chunked_row_bytes = 2 * self.conv_channels + self.value_heads * (2 * 2 * CHUNK_ROWS + 3 * 4) + 16
         return 2 * rows * (self.input_stride + self.output_width) + chunked_rows * chunked_row_bytes + 8 * ALIGNMENT
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer
 from tidegate.kernels.layout import (
     MAX_ATTENTION_SPLITS,
     MAX_DECODE_GRAPH_ROWS,
@@ -29,8 +30,9 @@ from tidegate.kernels.operands import (
 )
 from tidegate.kernels.reference import Kernels
 from tidegate.kernels.torch_gpu import Event, TorchGpu
-from tidegate.kernels.triton import attention, norm, rope
+from tidegate.kernels.triton import attention, norm, rope, shared_expert
 from tidegate.kernels.triton import router as router_kernels
+from tidegate.kernels.triton.delta_net import run_delta_net
 
 BF16, F32 = torch.bfloat16, torch.float32
 # Triton spends half of the pipeline's stages on the page table. With fewer, a page's load would overlap nothing.
@@ -70,6 +72,14 @@ class TritonKernels(Kernels):
             H=hidden, K=0 if update.expert_outputs is None else update.expert_outputs.shape[1], BLOCK=block,
             num_warps=min(max(block // 256, 1), 16),
         )  # fmt: skip
+
+    def gate_rows(self, y: Tensor, x: Tensor, gate: Tensor) -> None:
+        self.gpu.run_triton(
+            shared_expert.gate_rows, (len(y),), y, x, gate, H=len(gate), BLOCK=next_power_of_2(len(gate))
+        )
+
+    def delta_net(self, inputs: Tensor, weights: DeltaNetWeights, segments: Tensor, states: StateLayer) -> Tensor:
+        return run_delta_net(self.gpu, self.workspace, inputs, weights, segments, states)
 
     def router_logits(self, x: Tensor, router: Router) -> Tensor:
         count, (experts, hidden) = len(x), router.weight.shape
