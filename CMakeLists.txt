@@ -30,8 +30,8 @@ add_custom_command(
   DEPENDS ${KERNELS}/quant/tables.py)
 add_custom_target(tables DEPENDS tables.h)
 
-set(LIBRARY_SOURCES attention.cpp exports.cpp host_cache.cpp library.cpp mailbox_server.cpp norm_and_topk.cpp
-                    quantize_q8_0.cpp thread_pool.cpp)
+set(LIBRARY_SOURCES attention.cpp delta_net.cpp exports.cpp host_cache.cpp library.cpp mailbox_server.cpp
+                    norm_and_topk.cpp quantize_q8_0.cpp thread_pool.cpp)
 list(TRANSFORM LIBRARY_SOURCES PREPEND ${SOURCES}/)
 add_library(tidegate_cpu MODULE ${LIBRARY_SOURCES})
 target_link_libraries(tidegate_cpu PRIVATE Threads::Threads)

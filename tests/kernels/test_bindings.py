@@ -10,7 +10,13 @@ from tidegate.kernels.cpu import bindings, host_cache, library
 from tidegate.kernels.cuda import dispatch
 from tidegate.kernels.cuda.compiler import KERNELS
 
-HEADERS = ["cpu/csrc/operands.h", "cpu/csrc/host_cache.h", "cpu/csrc/mailbox.h", "cuda/csrc/moe_tables.cuh"]
+HEADERS = [
+    "cpu/csrc/delta_net.h",
+    "cpu/csrc/operands.h",
+    "cpu/csrc/host_cache.h",
+    "cpu/csrc/mailbox.h",
+    "cuda/csrc/moe_tables.cuh",
+]
 NUMPY_STRUCTS = {
     "FileExtent": host_cache.FILE_EXTENT,
     "HostExpert": host_cache.HOST_EXPERT,

@@ -37,6 +37,23 @@ def test_attend_matches_reference(
     )
 
 
+@pytest.mark.parametrize("kv_type", KvType)
+def test_attend_with_heads_of_256_and_a_sigmoid_gate(library: CpuLibrary, kv_type: KvType) -> None:
+    kv, rows = filled_layer(KvLayout(1, 256, kv_type), LENGTHS, None), rows_of(STEP)
+    q, gate = 3 * normal(len(rows.positions), 3, 256, seed=1), 40 * normal(len(rows.positions), 3 * 256, seed=2)
+    arguments = q, gate, 1 / 16, rows, kv, True
+    torch.testing.assert_close(
+        CpuKernels(library).attend(*arguments), REFERENCE.attend(*arguments), rtol=1e-3, atol=5e-5
+    )
+
+
+def test_gate_rows_matches_reference(library: CpuLibrary) -> None:
+    found, expected, x, gate = normal(7, 48), normal(7, 48), normal(7, 48, seed=1), normal(48, seed=2) / 4
+    CpuKernels(library).gate_rows(found, x, gate)
+    REFERENCE.gate_rows(expected, x, gate)
+    torch.testing.assert_close(found, expected)
+
+
 def test_attend_survives_scores_far_apart(library: CpuLibrary) -> None:
     kv, rows = filled_layer(KvLayout(1, 64, KvType.BF16), LENGTHS, None), rows_of(STEP)
     arguments = normal(len(rows.positions), 2, 64), None, 50.0, rows, kv

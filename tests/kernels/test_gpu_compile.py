@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.delta_nets import HYBRID_KERNELS
 from tidegate.kernels.cuda.compiler import CUDA_SOURCES
 
 ARCHITECTURES = [86, 90, 120] + ([89, 100, 121] if os.environ.get("TIDEGATE_ALL_CARDS") else [])
@@ -16,6 +17,7 @@ TRITON = {
     "prefill_attention",
     "decode_attention",
     "merge_splits",
+    *HYBRID_KERNELS,
 }
 
 

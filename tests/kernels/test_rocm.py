@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.delta_nets import HYBRID_KERNELS
 from tests.support.emulator import EmulatedGpu
 from tests.support.engines import prompt_of, replies, worst_error
 from tests.support.gpu_helpers import ROUTERS, assert_close
@@ -167,4 +168,4 @@ def test_every_kernel_compiles_for_amd():
     compilers = [run([*command, architecture]) for architecture in ARCHITECTURES]
     shared = "add_norm decode_logits prefill_logits rope_and_cache prefill_attention decode_attention merge_splits"
     for compiled in [compiler.communicate()[0].split() for compiler in compilers]:
-        assert set(compiled) == {*shared.split(), "get_rows", "matmul", "topk", "sort_by_expert"}
+        assert set(compiled) == {*shared.split(), *HYBRID_KERNELS, "get_rows", "matmul", "topk", "sort_by_expert"}

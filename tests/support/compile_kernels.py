@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.delta_nets import random_case
 from tests.support.emulator import EmulatedGpu
 from tidegate.checkpoint.config import Rope
 from tidegate.kernels.cpu.library import CpuLibrary
@@ -21,7 +22,7 @@ from tidegate.kernels.cuda.dispatch import CacheTables, SlotTable, dispatch, fet
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.kernels import CudaKernels
 from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles, gemm_tile
-from tidegate.kernels.layout import FfnLayout, KvLayout, KvType
+from tidegate.kernels.layout import FfnLayout, KvLayout, KvType, StateLayout
 from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, ResidualUpdate, Router
 from tidegate.kernels.quant.formats import Format
 from tidegate.kernels.torch_gpu import FP_FUSION
@@ -81,6 +82,13 @@ def launch_attention(ops, kv_type, heads, window, head_dim=128):
     ops.attend(ops.rope_and_cache(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
 
 
+def launch_hybrid_layer(ops):
+    """This has the shapes of Qwen3.5-122B-A10B."""
+    for rows in (1, 64):
+        ops.delta_net(*random_case(StateLayout(16, 64, 128, 128), rows, [], is_tiled=True, states=1).arguments)
+    ops.gate_rows(ops.activations(1, HIDDEN), ops.activations(1, HIDDEN), torch.empty(HIDDEN))
+
+
 def launch_experts(ops, *formats):
     layout, any_tensor = FfnLayout(HIDDEN, WIDTH, *formats), torch.empty(1)
     for tokens in (GEMV_TILE, gemm_tile(ops.gpu, *formats)):
@@ -95,6 +103,7 @@ def launch_everything(gpu):
         launch_attention(ops, kv_type, 48, None)
         launch_attention(ops, kv_type, 72, 512)
         launch_attention(ops, kv_type, 32, None, head_dim=256)
+    launch_hybrid_layer(ops)
     launch_experts(ops, *[Format.Q4_K] * 3)
     formats = [*Format] * 2
     for first in range(0, len(Format), 3):  # three to a network, since each kernel takes seconds

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.support.compile_kernels import EXPERTS, HIDDEN, TOP_K, WIDTH, launch_attention
+from tests.support.compile_kernels import EXPERTS, HIDDEN, TOP_K, WIDTH, launch_attention, launch_hybrid_layer
 from tests.support.emulator import EmulatedGpu
 from tidegate.kernels.layout import FfnLayout, KvType
 from tidegate.kernels.operands import Ffn, Matrix, ResidualUpdate, Router
@@ -55,6 +55,7 @@ def launch_everything(gpu):
     ops.workspace.move_to(torch.empty(2**28, dtype=torch.uint8))
     launch_attention(ops, KvType.BF16, 48, None)
     launch_attention(ops, KvType.FP8, 72, 512)
+    launch_hybrid_layer(ops)
     router = Router(torch.empty(EXPERTS, HIDDEN), torch.empty(EXPERTS), TOP_K, False, None, 2.5)
     table = Matrix(dense_layout, Format.BF16, 100352, HIDDEN)
     for rows in (8, 40):

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tidegate.kernels.delta_net import CONV_WIDTH, DeltaNetWeights, StateLayer, StateLayout, gated_delta_net, state_of
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer, gated_delta_net, state_of
+from tidegate.kernels.layout import CONV_WIDTH, StateLayout
+
+HYBRID_KERNELS = {"gate_rows", *(f"delta_net_{step}" for step in ("decode", "places", "conv", "solve", "scan", "norm"))}
 
 
 @dataclass

@@ -13,11 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tidegate.kernels.layout import ALIGNMENT
+from tidegate.kernels.layout import CONV_WIDTH, StateLayout
 
-CONV_WIDTH = 4  # The convolution reads a token's inputs and those of the three before it.
 L2_EPS = 1e-6
-CHUNK_ROWS = 64  # On a GPU, a prompt's rows go through the tensor cores in chunks of this many.
 
 # A table of segments is [G, 4] in int64. A segment is some consecutive rows of one sequence: its first row, their
 # count, the number of the state that it starts from, and that of the state to which its last row's state is written.
@@ -28,52 +26,6 @@ CHUNK_ROWS = 64  # On a GPU, a prompt's rows go through the tensor cores in chun
 FIRST_ROW, COUNT, SOURCE, DESTINATION = range(4)
 EMPTY, PREVIOUS = -1, -2  # sources; EMPTY is the state before a sequence's first token
 NOWHERE = -1  # a destination
-
-
-@dataclass(frozen=True)
-class StateLayout:
-    """One layer's recurrent state is fp32, and the same on every device.
-
-    Each value head has its S, and then the convolution's last inputs, [CONV_WIDTH - 1, q | k | v], the oldest first.
-    Value heads that share a key head each keep a copy of its inputs, so that no two threads share any of the state.
-    """
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-
-    @property
-    def head_floats(self) -> int:
-        return self.key_dim * self.value_dim + (CONV_WIDTH - 1) * (2 * self.key_dim + self.value_dim)
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * self.value_heads * self.head_floats
-
-    @property
-    def conv_channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.output_width
-
-    @property
-    def output_width(self) -> int:
-        return self.value_heads * self.value_dim
-
-    @property
-    def input_widths(self) -> list[int]:
-        """The widths of the layer's projected inputs, which lie side by side: qkv, z, beta and alpha."""
-        return [self.conv_channels, self.output_width, self.value_heads, self.value_heads]
-
-    @property
-    def input_stride(self) -> int:
-        """The width of a row of those inputs, with the padding that keeps each row aligned."""
-        return -(-sum(self.input_widths) // 16) * 16
-
-    def workspace_bytes(self, rows: int) -> int:
-        """Returns the GPU workspace of a step's projected inputs and of `Kernels.delta_net`, with its output."""
-        chunked_rows = -(-rows // CHUNK_ROWS) * CHUNK_ROWS
-        chunked_row_bytes = 2 * self.conv_channels + self.value_heads * (2 * 2 * CHUNK_ROWS + 3 * 4) + 16
-        return 2 * rows * (self.input_stride + self.output_width) + chunked_rows * chunked_row_bytes + 8 * ALIGNMENT
 
 
 @dataclass(frozen=True)

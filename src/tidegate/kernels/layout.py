@@ -1,4 +1,4 @@
-"""This module defines how an expert and a KV page are laid out in memory, and the limits that the kernels set."""
+"""This module defines how an expert, a KV page and a recurrent state are laid out, and the kernels' limits."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -18,6 +18,8 @@ MAX_DECODE_GRAPH_ROWS = 32
 MAX_ON_DEMAND_ROWS = 4096  # A longer step always streams all of its offloaded experts.
 MAX_SEQUENCES = MAX_GRAPH_ROWS  # At most this many sequences can run at once.
 MAX_DRAFTS = 15
+CONV_WIDTH = 4  # A gated delta net's convolution reads a token's inputs and those of the three before it.
+DELTA_CHUNK_ROWS = 64  # On a GPU, a gated delta net takes a prompt in chunks of this many rows.
 
 
 def aligned(nbytes: int) -> int:
@@ -73,3 +75,50 @@ class KvLayout:
     def nbytes(self) -> int:
         unscaled = {KvType.BF16: 2 * self.head_dim, KvType.F32: 4 * self.head_dim}
         return self.vectors * unscaled.get(self.type, self.head_dim + 4)
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """A gated delta net's recurrent state is fp32, and the same on every device.
+
+    Each value head has its matrix S, [key_dim, value_dim], and then the convolution's last inputs, which are
+    [CONV_WIDTH - 1, q | k | v] with the oldest first. Value heads that share a key head each keep a copy of its
+    inputs, so that no two threads share any of the state.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def head_floats(self) -> int:
+        return self.key_dim * self.value_dim + (CONV_WIDTH - 1) * (2 * self.key_dim + self.value_dim)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.value_heads * self.head_floats
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.output_width
+
+    @property
+    def output_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def input_widths(self) -> list[int]:
+        """The widths of the layer's projected inputs, which lie side by side: qkv, z, beta and alpha."""
+        return [self.conv_channels, self.output_width, self.value_heads, self.value_heads]
+
+    @property
+    def input_stride(self) -> int:
+        """The width of a row of those inputs, with the padding that keeps each row aligned."""
+        return -(-sum(self.input_widths) // 16) * 16
+
+    def workspace_bytes(self, rows: int) -> int:
+        """Returns the GPU workspace of a step's projected inputs and of `Kernels.delta_net`, with its output."""
+        chunked_rows = -(-rows // DELTA_CHUNK_ROWS) * DELTA_CHUNK_ROWS
+        chunked_row_bytes = 2 * self.conv_channels + self.value_heads * (2 * 2 * DELTA_CHUNK_ROWS + 16) + 16
+        return 2 * rows * (self.input_stride + self.output_width) + chunked_rows * chunked_row_bytes + 8 * ALIGNMENT

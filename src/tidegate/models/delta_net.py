@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer, StateLayout
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer
+from tidegate.kernels.layout import StateLayout
 from tidegate.kernels.operands import Matrix
 from tidegate.kernels.reference import Kernels
 

@@ -11,7 +11,8 @@ from tidegate.checkpoint.stored import (
     StoredMatrix,
     StoredModel,
 )
-from tidegate.kernels.delta_net import DeltaNetWeights, StateLayout
+from tidegate.kernels.delta_net import DeltaNetWeights
+from tidegate.kernels.layout import StateLayout
 from tidegate.kernels.operands import HeadNorms, Matrix, Router
 from tidegate.memory.weight_loader import WeightLoader
 from tidegate.models.decoder import Attention, Decoder, Layer

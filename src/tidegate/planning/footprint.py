@@ -7,7 +7,6 @@ from functools import cached_property
 
 from tidegate.checkpoint.config import LayerConfig
 from tidegate.checkpoint.stored import StoredDeltaNet, StoredDrafter, StoredLayer, StoredMatrix, StoredModel
-from tidegate.kernels.delta_net import StateLayout
 from tidegate.kernels.layout import (
     ALIGNMENT,
     MAX_DECODE_GRAPH_ROWS,
@@ -16,6 +15,7 @@ from tidegate.kernels.layout import (
     PAGE_TOKENS,
     KvLayout,
     KvType,
+    StateLayout,
     aligned,
 )
 

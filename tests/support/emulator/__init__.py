@@ -10,6 +10,7 @@ import tempfile
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from triton.runtime import interpreter
@@ -34,6 +35,19 @@ def convert_float(values, source, target, rounding):
 
 
 interpreter._convert_float = convert_float
+
+
+def once_for_each_module(patch_language):
+    """The interpreter patches Triton's language again at every call of a helper, which can take half of its time."""
+    modules = set()
+
+    def patch_once(function):
+        if function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return patch_language(function)
+
+    return patch_once
 
 
 class PoisonedBuffer:
@@ -98,7 +112,8 @@ class EmulatedGpu(CudaDevice):
         return True
 
     def run_triton(self, kernel, grid, *arguments, **options):
-        kernel[grid](*arguments, **options, PDL=False)
+        with patch.object(interpreter, "_patch_lang", once_for_each_module(interpreter._patch_lang)):
+            kernel[grid](*arguments, **options, PDL=False)
 
     def run_cuda(self, name, constants, grid, threads, *arguments, shared=0):
         file, _, entry = name.partition(":")

@@ -11,6 +11,7 @@ from torch import Tensor
 from tidegate.checkpoint.config import LayerConfig, ModelConfig
 from tidegate.checkpoint.stored import StoredFfn
 from tidegate.kernels.blockwise_reference import BLOCK_ROWS, BlockwiseReference, row_block
+from tidegate.kernels.delta_net import EMPTY, PREVIOUS, DeltaNetWeights, StateLayer
 from tidegate.kernels.device import Device
 from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS, MAX_GEMV_ROWS, MAX_GRAPH_ROWS, PAGE_TOKENS, FfnLayout
 from tidegate.kernels.operands import (
@@ -25,6 +26,7 @@ from tidegate.kernels.operands import (
 )
 from tidegate.kernels.reference import Kernels, read_positions, write_page
 from tidegate.models.decoder import Attention, Decoder
+from tidegate.models.delta_net import DeltaNet
 from tidegate.models.rope import Rotary
 from tidegate.moe.experts import RoutedExperts, StepRows
 from tidegate.planning.footprint import Footprint, pages_for
@@ -80,10 +82,16 @@ class KernelChecks:
             if isinstance(attention, Attention):
                 name = f"attention, widths {attention.widths}, window {layer_config.window}"
                 yield f"{name}, {self._footprint.kv_type.value} KV", partial(self._attention, attention, layer_config)
+            else:
+                order = "tiled" if attention.weights.is_tiled else "grouped"
+                name = f"gated delta net, widths {attention.layout.input_widths}, {order} heads"
+                yield name, partial(self._delta_net, attention)
             name = f"RMS norm, width {config.hidden}, adding {int(has_ffn)} dense and {top_k} routed outputs"
             yield name, partial(self._norm, config, has_ffn, top_k)
             if layer.ffn:
                 yield f"feed-forward network, {_describe_ffn(layer.ffn.layout)}", partial(self._ffn, layer.ffn)
+            if layer.ffn_gate is not None:
+                yield f"shared expert's gate, width {config.hidden}", partial(self._shared_expert_gate, config.hidden)
             if layer.router:
                 yield f"router, {top_k} of {len(layer.router.weight)} experts", partial(self._router, layer.router)
 
@@ -113,6 +121,15 @@ class KernelChecks:
         expected = self._reference.ffn(x, network)
         for count in self._steps():
             yield Comparison(self._ops.ffn(self._on_gpu(x[:count]), network), expected[:count])
+
+    def _shared_expert_gate(self, hidden: int) -> Iterator[Comparison]:
+        gate = self._normal(hidden).float() / hidden**0.5
+        for count in self._steps():
+            y, x = self._normal(2, count, hidden)
+            actual, expected = self._on_gpu(y), y.float()
+            self._ops.gate_rows(actual, self._on_gpu(x), self._on_gpu(gate))
+            self._reference.gate_rows(expected, x, gate)
+            yield Comparison(actual, expected)
 
     def _norm(self, config: ModelConfig, has_dense: bool, top_k: int) -> Iterator[Comparison]:
         hidden, weight = config.hidden, self._normal(config.hidden).float()
@@ -164,10 +181,36 @@ class KernelChecks:
             written = replace(cpu_kv, pool=kv.pool.cpu())
             stored = (read_positions(cache, 0, FIRST_POSITION, FIRST_POSITION + count) for cache in (written, cpu_kv))
             yield Comparison(*(vectors.movedim(2, 0) for vectors in stored))
+            scale, is_sigmoid = attention.scale, attention.is_gate_sigmoid
             yield Comparison(
-                self._ops.attend(q, gate[0] if gate else None, attention.scale, rows, kv),
-                self._reference.attend(q.cpu(), cpu_gate[0] if gate else None, attention.scale, cpu_rows, written),
+                self._ops.attend(q, gate[0] if gate else None, scale, rows, kv, is_sigmoid),
+                self._reference.attend(q.cpu(), cpu_gate[0] if gate else None, scale, cpu_rows, written, is_sigmoid),
             )
+
+    def _delta_net(self, net: DeltaNet) -> Iterator[Comparison]:
+        """A step has a decode row, and then a new prompt that leaves a snapshot half way."""
+        layout, weights, width = net.layout, net.weights, sum(net.layout.input_widths)
+        conv, decay, dt_bias, norm = (x.cpu() for x in (weights.conv, weights.decay, weights.dt_bias, weights.norm))
+        cpu_weights = DeltaNetWeights(conv, decay, dt_bias, norm, weights.eps, weights.is_tiled)
+        pool, table = torch.zeros(3, layout.nbytes, dtype=torch.uint8), torch.arange(3) * layout.nbytes
+        cpu_states = StateLayer(pool.flatten(), table, layout)
+        for count in self._steps():
+            inputs, half = self._normal(count, layout.input_stride), count // 2
+            cpu_segments = torch.tensor([(0, 1, 0, 0), (1, half, EMPTY, 1), (1 + half, count - 1 - half, PREVIOUS, 2)])
+            states = StateLayer(self._on_gpu(cpu_states.pool), self._on_gpu(table), layout)
+            yield Comparison(
+                self._ops.delta_net(self._on_gpu(inputs)[:, :width], weights, self._on_gpu(cpu_segments), states),
+                self._reference.delta_net(inputs[:, :width], cpu_weights, cpu_segments, cpu_states),
+            )
+            # S and the convolution's inputs are compared apart, since the inputs are far larger.
+            parts = (
+                data.view(torch.float32)
+                .view(-1, layout.head_floats)
+                .tensor_split([layout.key_dim * layout.value_dim], 1)
+                for data in (states.pool, pool)
+            )
+            yield from map(Comparison, *parts)
+            pool[0] = pool[2]  # The next step's decode row continues this prompt.
 
     def _routed_experts(self, index: int) -> Iterator[Comparison]:
         """Goes through the expert cache, and so also covers the copies over PCIe and the CPU's share.

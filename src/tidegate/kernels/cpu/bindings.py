@@ -49,7 +49,9 @@ class Rotation(CStruct):
 
 
 class Queries(CStruct):
-    _fields_ = _fields((c_void_p, "q"), (Columns, "gate"), (c_int, "heads gates_per_head"), (c_float, "scale"))
+    _fields_ = _fields(
+        (c_void_p, "q"), (Columns, "gate"), (c_int, "heads gates_per_head"), (c_float, "scale"), (c_int, "is_sigmoid")
+    )
 
 
 class BatchRows(CStruct):
@@ -64,6 +66,20 @@ class Pages(CStruct):
         (c_int, "sequences table_width"),
         (c_int64, "offset page_bytes"),
         (c_int, "heads head_dim type window"),
+    )
+
+
+class DeltaNet(CStruct):
+    _fields_ = _fields(
+        (c_void_p, "conv decay dt_bias norm"),
+        (c_float, "eps"),
+        (c_int, "key_heads value_heads key_dim value_dim is_tiled"),
+    )
+
+
+class States(CStruct):
+    _fields_ = _fields(
+        (c_void_p, "pool"), (c_int64, "pool_bytes"), (c_void_p, "table"), (c_int64, "table_stride count")
     )
 
 
@@ -94,6 +110,7 @@ def native() -> ctypes.CDLL:
             array,
         ],
         "tg_attend": [handle, POINTER(Queries), POINTER(BatchRows), POINTER(Pages), array],
+        "tg_delta_net": [handle, POINTER(DeltaNet), POINTER(Columns), c_int, array, c_int, POINTER(States), array],
         "tg_add_norm": [handle, array, c_int, c_int, POINTER(ResidualUpdate), array, c_float, array],
         "tg_topk_experts": [handle, array, c_int, POINTER(Router), array, array],
         "tg_serve": [handle, array, array, c_int, array, c_int, POINTER(FfnLayout), c_int, POINTER(HostCache)],

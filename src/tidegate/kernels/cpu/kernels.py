@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tidegate.kernels.cpu.library import CpuLibrary
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer
 from tidegate.kernels.layout import FfnLayout
 from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, ResidualUpdate, Rotation, Router
 from tidegate.kernels.quant.formats import Format
@@ -44,6 +45,9 @@ class CpuKernels(Kernels):
         self.library.ffn(x, network.layout, addresses, _assignment_tokens(len(x), 1), out)
         return out
 
+    def gate_rows(self, y: Tensor, x: Tensor, gate: Tensor) -> None:
+        y.mul_(self.linear(x, [Matrix(gate.view(torch.uint8), Format.F32, 1, len(gate))]).sigmoid_())
+
     def routed_ffn(self, x: Tensor, layout: FfnLayout, addresses: Tensor) -> Tensor:
         """Sends each token through the experts at its row of `addresses`, and returns their outputs, [T, K, H]."""
         count, top_k = addresses.shape
@@ -69,9 +73,13 @@ class CpuKernels(Kernels):
     def attend(
         self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, is_sigmoid: bool = False
     ) -> Tensor:
-        assert not is_sigmoid
         out = torch.empty(len(q), q.shape[1] * q.shape[2])
-        self.library.attend(q, gate, scale, rows, kv, out)
+        self.library.attend(q, gate, scale, rows, kv, is_sigmoid, out)
+        return out
+
+    def delta_net(self, inputs: Tensor, weights: DeltaNetWeights, segments: Tensor, states: StateLayer) -> Tensor:
+        out = torch.empty(len(inputs), states.layout.output_width)
+        self.library.delta_net(inputs, weights, segments, states, out)
         return out
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from tidegate.errors import TidegateError
 from tidegate.kernels.cpu import bindings as c
 from tidegate.kernels.cpu.host_cache import HostCache
-from tidegate.kernels.layout import FfnLayout, KvType
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer
+from tidegate.kernels.layout import CONV_WIDTH, FfnLayout, KvType, StateLayout
 from tidegate.kernels.operands import BatchRows, HeadNorms, KvLayer, ResidualUpdate, Rotation, Router
 from tidegate.kernels.progress import note_progress
 from tidegate.kernels.quant.formats import FP8_SCALES, Format
@@ -144,16 +145,29 @@ class CpuLibrary:
         target = _address("out", out, F32, tokens, heads, head_dim)
         self._call("tg_rope_and_cache", projections, rope, _rows(rows, tokens), _pages(kv), target)
 
-    def attend(self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, out: Tensor) -> None:
+    def attend(
+        self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer, is_sigmoid: bool, out: Tensor
+    ) -> None:
         (tokens, heads, _), head_dim = q.shape, kv.layout.head_dim
         if heads == 0 or heads % kv.layout.heads:
             raise ValueError(f"{heads} query heads do not share {kv.layout.heads} key-value heads evenly")
-        queries = c.Queries(_address("q", q, F32, tokens, heads, head_dim), heads=heads, scale=scale)
+        queries = c.Queries(
+            _address("q", q, F32, tokens, heads, head_dim), heads=heads, scale=scale, is_sigmoid=is_sigmoid
+        )
         if gate is not None:
             queries.gates_per_head = 1 if gate.shape[-1] == heads else head_dim
             queries.gate = _columns("gate", gate, tokens, heads * queries.gates_per_head)
         target = _address("out", out, F32, tokens, heads * head_dim)
         self._call("tg_attend", queries, _rows(rows, tokens), _pages(kv), target)
+
+    def delta_net(
+        self, inputs: Tensor, weights: DeltaNetWeights, segments: Tensor, states: StateLayer, out: Tensor
+    ) -> None:
+        tokens, layout, entries = len(inputs), states.layout, len(segments)
+        source = _columns("inputs", inputs, tokens, sum(layout.input_widths)), tokens
+        table = _address("segments", segments, I64, entries, 4), entries
+        target = _address("out", out, F32, tokens, layout.output_width)
+        self._call("tg_delta_net", _delta_net(weights, layout), *source, *table, _states(states), target)
 
     def locate(self, cache: HostCache, first: int, ids: Tensor, evict_first: bool, addresses: Tensor) -> None:
         """Writes the addresses of the experts `first + ids`, valid until the next call, or SKIPPED for a negative id.
@@ -301,3 +315,30 @@ def _pages(kv: KvLayer) -> c.Pages:
     table = _address("table", kv.table, I64, sequences, width), sequences, width
     shape = layout.heads, layout.head_dim, _KV_TYPE_IDS[layout.type]
     return c.Pages(*pool, *table, kv.offset, layout.nbytes, *shape, kv.window or 0)
+
+
+def _delta_net(weights: DeltaNetWeights, layout: StateLayout) -> c.DeltaNet:
+    _check_multiple("a key head", 16, layout.key_dim)
+    _check_multiple("a value head", 16, layout.value_dim)
+    if layout.value_heads % layout.key_heads:
+        raise ValueError(f"{layout.value_heads} value heads do not share {layout.key_heads} key heads evenly")
+    return c.DeltaNet(
+        _address("conv", weights.conv, F32, layout.conv_channels, CONV_WIDTH),
+        _address("decay", weights.decay, F32, layout.value_heads),
+        _address("dt_bias", weights.dt_bias, F32, layout.value_heads),
+        _address("norm", weights.norm, F32, layout.value_dim),
+        weights.eps,
+        layout.key_heads,
+        layout.value_heads,
+        layout.key_dim,
+        layout.value_dim,
+        weights.is_tiled,
+    )
+
+
+def _states(states: StateLayer) -> c.States:
+    table, pool_bytes = states.table, states.pool.numel()
+    if table.dtype != I64 or table.ndim != 1 or not table.is_cpu:
+        raise ValueError(f"the table of states must be a vector of {I64} on the CPU, not {_described(table)}")
+    pool = _address("pool", states.pool, torch.uint8, pool_bytes), pool_bytes
+    return c.States(*pool, table.data_ptr(), table.stride(0), len(table))

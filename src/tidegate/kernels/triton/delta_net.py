@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tidegate.kernels.delta_net import CHUNK_ROWS, DeltaNetWeights, StateLayer
+from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer
+from tidegate.kernels.layout import DELTA_CHUNK_ROWS
 from tidegate.kernels.torch_gpu import TorchGpu
 from tidegate.kernels.triton import delta_net_decode as decode
 from tidegate.kernels.triton import delta_net_prefill as prefill
@@ -33,12 +34,12 @@ def run_delta_net(
         run_decode(rows, decode.MAX_STEP_ROWS, is_alone=True)
         return out
 
-    columns = min(prefill.WGMMA_SCAN_COLUMNS if gpu.has_large_shared_memory else prefill.SCAN_COLUMNS, layout.value_dim)
-    tiles, scans = -(-rows // CHUNK_ROWS), heads * layout.value_dim // columns
-    places = workspace.take(torch.int32, tiles * CHUNK_ROWS, prefill.PLACE_FIELDS.value)
-    qkv = workspace.take(torch.float16, tiles * CHUNK_ROWS, layout.conv_channels)
-    matrices = workspace.take(torch.float16, 2, tiles, heads, CHUNK_ROWS, CHUNK_ROWS).unbind()
-    vectors = workspace.take(torch.float32, 3, tiles, heads, CHUNK_ROWS).unbind()
+    columns = min(prefill.LARGE_SCAN_COLUMNS if gpu.has_large_shared_memory else prefill.SCAN_COLUMNS, layout.value_dim)
+    tiles, scans = -(-rows // DELTA_CHUNK_ROWS), heads * layout.value_dim // columns
+    places = workspace.take(torch.int32, tiles * DELTA_CHUNK_ROWS, prefill.PLACE_FIELDS.value)
+    qkv = workspace.take(torch.float16, tiles * DELTA_CHUNK_ROWS, layout.conv_channels)
+    matrices = workspace.take(torch.float16, 2, tiles, heads, DELTA_CHUNK_ROWS, DELTA_CHUNK_ROWS).unbind()
+    factors = workspace.take(torch.float32, tiles, heads, DELTA_CHUNK_ROWS, prefill.FACTORS.value)
     run(prefill.delta_net_places, (tiles,), *chains, places, MAX_DECODED_ROWS=decode.MAX_CHAIN_ROWS, num_warps=1)
     run(
         prefill.delta_net_conv, (2 * layout.key_heads + heads, len(qkv) // prefill.CONV_ROWS), inputs, weights.conv,
@@ -46,10 +47,10 @@ def run_delta_net(
     )  # fmt: skip
     run(
         prefill.delta_net_solve, (heads, tiles), inputs, weights.decay, weights.dt_bias, places, qkv, *matrices,
-        *vectors, **stride, **shape, **tiled, num_warps=prefill.SOLVE_WARPS,
+        factors, **stride, **shape, **tiled, num_warps=prefill.SOLVE_WARPS,
     )  # fmt: skip
     run(
-        prefill.delta_net_scan, (scans, max(gpu.multiprocessors // scans, 1)), qkv, *matrices, *vectors, *chains,
+        prefill.delta_net_scan, (scans, max(gpu.multiprocessors // scans, 1)), qkv, *matrices, factors, *chains,
         *pool, **shape, **tiled, MAX_DECODED_ROWS=decode.MAX_CHAIN_ROWS, BLOCK=columns,
         num_warps=prefill.SCAN_WARPS, num_stages=prefill.SCAN_STAGES,
     )  # fmt: skip

@@ -7,13 +7,13 @@ three may be read before `pdl_wait`. The two tables are asked to stay in L2, sin
 import triton
 import triton.language as tl
 
-from tidegate.kernels import delta_net
+from tidegate.kernels import delta_net, layout
 
 FIRST_ROW, COUNT = tl.constexpr(delta_net.FIRST_ROW), tl.constexpr(delta_net.COUNT)
 SOURCE, DESTINATION = tl.constexpr(delta_net.SOURCE), tl.constexpr(delta_net.DESTINATION)
 EMPTY, PREVIOUS = tl.constexpr(delta_net.EMPTY), tl.constexpr(delta_net.PREVIOUS)
 NOWHERE = tl.constexpr(delta_net.NOWHERE)
-PAST = tl.constexpr(delta_net.CONV_WIDTH - 1)
+PAST = tl.constexpr(layout.CONV_WIDTH - 1)
 L2_EPS = tl.constexpr(delta_net.L2_EPS)
 
 # These arguments vary from layer to layer or from step to step, and are not worth a compilation for each alignment.

@@ -17,7 +17,7 @@ is not multiplied into the inverse, which would round it again.
 import triton
 import triton.language as tl
 
-from tidegate.kernels.delta_net import CHUNK_ROWS
+from tidegate.kernels.layout import DELTA_CHUNK_ROWS
 from tidegate.kernels.triton.common import pdl_wait
 from tidegate.kernels.triton.delta_net_common import (
     COUNT,
@@ -42,15 +42,16 @@ from tidegate.kernels.triton.delta_net_common import (
 CONV_ROWS, CONV_WARPS = 32, 4
 SOLVE_WARPS = 4
 SCAN_WARPS, SCAN_STAGES = 4, 2  # A third stage would need over 99 KB of shared memory.
-# A program of the scan keeps this many of S's value columns. wgmma needs 64, and the other matmuls spill with so many.
-SCAN_COLUMNS, WGMMA_SCAN_COLUMNS = 32, 64
+# A program of the scan keeps this many of S's value columns. An H100's matmuls need 64, with which smaller GPUs spill.
+SCAN_COLUMNS, LARGE_SCAN_COLUMNS = 32, 64
 NORM_ROWS, NORM_WARPS = 32, 4
 
-CHUNK = tl.constexpr(CHUNK_ROWS)
-LEVELS = tl.constexpr(CHUNK_ROWS.bit_length() - 1)
+CHUNK = tl.constexpr(DELTA_CHUNK_ROWS)
+LEVELS = tl.constexpr(DELTA_CHUNK_ROWS.bit_length() - 1)
 # A row's place is the first and last rows of its segment, and the first row and source of its chain.
 FIRST, LAST, CHAIN_FIRST, CHAIN_SOURCE, PLACE_FIELDS = map(tl.constexpr, range(5))
 PADDING, DECODED = tl.constexpr(-1), tl.constexpr(-2)  # A row that is not chunked has one of these as its FIRST.
+FACTORS = tl.constexpr(4)  # A row has three for each head, and they are padded to be read in one load.
 # A stronger decay leaves nothing either, and would take the precision of the sums that follow it in its chunk.
 MIN_LOG_DECAY = tl.constexpr(-30.0)
 
@@ -84,13 +85,11 @@ def place(places, rows, FIELD: tl.constexpr):
 
 
 @triton.jit
-def load_taps(conv, channels):
-    """Returns the convolution's four weights for each of a vector of channels, that of the oldest input first.
-
-    A thread here needs several channels' weights, which one wide load reads in far fewer accesses than four would.
-    """
+def load_fours(table, rows, mask):
+    """Returns the four columns of some rows of a table. With a load for each, every warp would read all of it."""
     pair = tl.arange(0, 2)
-    even, odd = tl.split(tl.load(conv + 4 * channels[:, None, None] + (2 * pair[:, None] + pair[None, :])[None, :, :]))
+    offsets = 4 * rows[:, None, None] + (2 * pair[:, None] + pair[None, :])[None, :, :]
+    even, odd = tl.split(tl.load(table + offsets, mask[:, None, None], 0.0))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
@@ -104,7 +103,7 @@ def convolve(
 ):  # fmt: skip
     """A chain's first rows read the inputs that the value head `head` has saved, from `first_saved` on in each."""
     dims = tl.arange(0, DV if IS_VALUE else DK)
-    taps = load_taps(conv, first_channel + dims)
+    taps = load_fours(conv, first_channel + dims, dims >= 0)
     pdl_wait(PDL)
     rows = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     is_chunked = place(places, rows, FIRST) >= 0
@@ -170,14 +169,14 @@ def invert(a):
 
 @triton.jit
 def delta_net_solve(
-    inputs, decay, dt_bias, places, qkv, inverses, scores, betas, since_start, until_end,
+    inputs, decay, dt_bias, places, qkv, inverses, scores, factors,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TILED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program takes one value head of one tile, and computes all that does not depend on S.
 
     `inverses` gets (I + A)^-1 and `scores` D * Q K^T, both with a diagonal block for each of the tile's chunks.
-    `since_start` gets exp(g), and `until_end` exp(g_last - g).
+    `factors` gets exp(g), exp(g_last - g) and beta for each row.
     """
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
     head, first_row, offsets = tl.program_id(0), tl.program_id(1) * CHUNK, tl.arange(0, CHUNK)
@@ -192,9 +191,9 @@ def delta_net_solve(
     first = tl.where(is_chunked, tl.maximum(place(places, rows, FIRST) - first_row, 0), offsets)
     last = tl.minimum(place(places, rows, LAST) - first_row, CHUNK - 1)
     entries = (tl.program_id(1).to(tl.int64) * HEADS + head) * CHUNK + offsets
-    tl.store(betas + entries, beta)
-    tl.store(since_start + entries, tl.exp(g - tl.gather(g - steps, first, 0)))
-    tl.store(until_end + entries, tl.exp(tl.gather(g, last, 0) - g))
+    since_start, until_end = tl.exp(g - tl.gather(g - steps, first, 0)), tl.exp(tl.gather(g, last, 0) - g)
+    for index in tl.static_range(FACTORS):
+        tl.store(factors + FACTORS * entries + index, (since_start, until_end, beta, beta)[index])
 
     is_visible = (first[:, None] <= offsets[None, :]) & (offsets[None, :] <= offsets[:, None])
     decays = tl.exp(tl.where(is_visible, g[:, None] - g[None, :], -float("inf")))
@@ -205,7 +204,7 @@ def delta_net_solve(
 
 @triton.jit
 def scan_segment(
-    s, first_row, end_row, qkv, inverses, scores, betas, since_start, until_end, head, columns,
+    s, first_row, end_row, qkv, inverses, scores, factors, head, columns,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, TILED: tl.constexpr,
 ):  # fmt: skip
     """Returns the state after a segment, and writes its rows' outputs over their values.
@@ -221,15 +220,15 @@ def scan_segment(
         rows = tile * CHUNK + offsets
         inside = (first_row <= rows) & (rows < end_row)
         x, first = qkv + tl.cast(tile, tl.int64) * (CHUNK * CHANNELS), (tl.cast(tile, tl.int64) * HEADS + head) * CHUNK
-        total_decay = tl.load(since_start + first + tl.minimum(end_row - tile * CHUNK, CHUNK) - 1)
+        total_decay = tl.load(factors + FACTORS * (first + tl.minimum(end_row - tile * CHUNK, CHUNK) - 1))
         before, k = s.to(tl.float16), tl.load(x + KEY_HEADS * DK + queries)
-        decays = tl.load(since_start + first + offsets, inside, 0.0)[None, :]
+        since_start, until_end, beta, _ = load_fours(factors + FACTORS * first, offsets, inside)
         v = tl.trans(tl.load(x + values, inside[:, None], 0.0))
-        errors = v.to(tl.float32) - tl.dot(before, tl.trans(k)) * decays
-        errors = (errors * tl.load(betas + first + offsets)[None, :]).to(tl.float16)
-        o = tl.dot(before, tl.trans(tl.load(x + queries))) * decays
+        errors = v.to(tl.float32) - tl.dot(before, tl.trans(k)) * since_start[None, :]
+        errors = (errors * beta[None, :]).to(tl.float16)
+        o = tl.dot(before, tl.trans(tl.load(x + queries))) * since_start[None, :]
         u = tl.dot(errors, tl.trans(tl.load(inverses + first * CHUNK + square)))
-        remaining = (u * tl.load(until_end + first + offsets)[None, :]).to(tl.float16)
+        remaining = (u * until_end[None, :]).to(tl.float16)
         o = tl.dot(u.to(tl.float16), tl.trans(tl.load(scores + first * CHUNK + square)), o).to(tl.float16)
         s = tl.dot(remaining, k, s * total_decay)
         tl.store(x + values, tl.trans(o), inside[:, None])
@@ -238,7 +237,7 @@ def scan_segment(
 
 @triton.jit(do_not_specialize=VARYING)
 def delta_net_scan(
-    qkv, inverses, scores, betas, since_start, until_end, segments, entries, pool, table, table_stride,
+    qkv, inverses, scores, factors, segments, entries, pool, table, table_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, TILED: tl.constexpr,
     MAX_DECODED_ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -255,8 +254,8 @@ def delta_net_scan(
             for index in range(begin, end):
                 first = field(segments, entries, index, FIRST_ROW)
                 s = scan_segment(
-                    s, first, first + field(segments, entries, index, COUNT), qkv, inverses, scores, betas, since_start,
-                    until_end, head, columns, KEY_HEADS, HEADS, DK, DV, TILED,
+                    s, first, first + field(segments, entries, index, COUNT), qkv, inverses, scores, factors, head,
+                    columns, KEY_HEADS, HEADS, DK, DV, TILED,
                 )  # fmt: skip
                 destination = field(segments, entries, index, DESTINATION)
                 if destination != NOWHERE:

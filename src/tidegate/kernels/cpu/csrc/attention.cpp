@@ -59,6 +59,7 @@ void store_vector(const Pages& pages, const float* vector, PageVectors stored, i
 }
 
 float softplus(float z) { return z > 20.0f ? z : std::log1p(std::exp(z)); }
+float sigmoid(float z) { return 1.0f / (1.0f + std::exp(-z)); }
 
 // Merges a head's results over `count` splits of the keys, which lie `heads` heads apart.
 void merge_splits(const float* results, const float* log_sums, int count, u64 heads, int head_dim, float* out) {
@@ -130,6 +131,7 @@ void Library::attend(const Queries& queries, const BatchRows& rows, const Pages&
         thread_scratch_[thread].data<u8>());
   });
 
+  const auto activation = [&](float z) { return queries.is_sigmoid ? sigmoid(z) : softplus(z); };
   pool_.run(rows.count * pages.heads, [&](int task, int) {
     const int row = task / pages.heads, first_head = task % pages.heads * group;
     for (int head = first_head; head < first_head + group; ++head) {
@@ -140,10 +142,10 @@ void Library::attend(const Queries& queries, const BatchRows& rows, const Pages&
                      queries.heads, head_dim, result);
       }
       if (queries.gates_per_head == 1) {
-        const float gate = softplus(queries.gate[row][head]);
+        const float gate = activation(queries.gate[row][head]);
         for (int i = 0; i < head_dim; ++i) result[i] *= gate;
       } else if (queries.gates_per_head == head_dim) {
-        for (int i = 0; i < head_dim; ++i) result[i] *= softplus(queries.gate[row][head * head_dim + i]);
+        for (int i = 0; i < head_dim; ++i) result[i] *= activation(queries.gate[row][head * head_dim + i]);
       }
     }
   });

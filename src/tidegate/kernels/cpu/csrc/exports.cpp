@@ -76,6 +76,11 @@ TG_EXPORT const char* tg_attend(Handle* handle, const Queries* queries, const Ba
   return failure_of([&] { handle->library.attend(*queries, *rows, *pages, out); });
 }
 
+TG_EXPORT const char* tg_delta_net(Handle* handle, const DeltaNet* net, const Columns* inputs, int rows,
+                                   const Segment* segments, int entries, const States* states, float* out) {
+  return failure_of([&] { handle->library.delta_net(*net, *inputs, rows, segments, entries, *states, out); });
+}
+
 TG_EXPORT const char* tg_add_norm(Handle* handle, float* residual, int tokens, int hidden, const ResidualUpdate* update,
                                   const float* weight, float eps, float* out) {
   return failure_of([&] { handle->library.add_norm(residual, tokens, hidden, *update, weight, eps, out); });

@@ -2,6 +2,7 @@
 // the table that it defines.
 #include "kernels.h"
 
+#include "delta_rule.h"
 #include "flash_attention.h"
 #include "matmul.h"
 
@@ -10,8 +11,7 @@ namespace {
 
 void silu_and_mul(float* gate, const float* up, int columns) {
   for (int column = 0; column < columns; column += LANES) {
-    const FloatVec value = load_floats(gate + column);
-    store_floats(gate + column, value / (1.0f + exponential(-value)) * load_floats(up + column));
+    store_floats(gate + column, silu(load_floats(gate + column)) * load_floats(up + column));
   }
 }
 
@@ -21,7 +21,7 @@ constexpr FormatKernels FORMAT_KERNELS[] = {
 
 template <class... Formats>
 constexpr Kernels kernels_for(FormatList<Formats...>) {
-  return {FORMAT_KERNELS<Formats...>, sizeof...(Formats), quantize, silu_and_mul, attend};
+  return {FORMAT_KERNELS<Formats...>, sizeof...(Formats), quantize, silu_and_mul, attend, delta_rule};
 }
 
 }  // namespace

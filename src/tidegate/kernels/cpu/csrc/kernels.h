@@ -2,6 +2,7 @@
 // runs on the calling thread, and `Library` spreads the calls over the thread pool.
 #pragma once
 
+#include "delta_net.h"
 #include "kv_pages.h"
 
 namespace tg {
@@ -64,6 +65,7 @@ struct Kernels {
   void (*quantize)(const float* values, int columns, u8* quantized);
   void (*silu_and_mul)(float* gate, const float* up, int columns);  // This computes gate = silu(gate) * up.
   void (*attend)(const Pages& pages, const AttentionTask& task, u8* scratch);
+  void (*delta_rule)(const DeltaNet& net, const DeltaTask& task, float* scratch);  // It needs `head_channels` floats.
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;

@@ -31,6 +31,10 @@ class Library {
                       float* q_out);
   void attend(const Queries& queries, const BatchRows& rows, const Pages& pages, float* out);
 
+  // This is in delta_net.cpp.
+  void delta_net(const DeltaNet& net, Columns inputs, int rows, const Segment* segments, int entries,
+                 const States& states, float* out);
+
   // These are in norm_and_topk.cpp.
   void add_norm(float* residual, int tokens, int hidden, const ResidualUpdate& update, const float* weight, float eps,
                 float* out);
@@ -81,7 +85,7 @@ class Library {
   // The current call works in these. They are kept between calls, so that a step allocates nothing.
   std::vector<Scratch> thread_scratch_;
   Scratch quantized_x_, inner_, quantized_inner_, partials_;
-  std::vector<int> used_tokens_, order_, first_splits_;
+  std::vector<int> used_tokens_, order_, first_splits_, chain_starts_;
   std::vector<KvSplit> splits_;
   std::vector<Batch> batches_;
   std::vector<Input> token_inputs_, inputs_;

@@ -59,6 +59,7 @@ struct Queries {
   Columns gate;
   int heads, gates_per_head;  // A head has no gate, one gate, or one for each element.
   float scale;
+  int is_sigmoid;  // Otherwise the gate goes through softplus.
 };
 
 struct BatchRows {

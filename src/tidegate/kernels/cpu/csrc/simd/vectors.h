@@ -105,5 +105,7 @@ TG_INLINE FloatVec exponential(FloatVec x) {
   return series * FloatVec((WordVec(rounded) + 127) << 23);
 }
 
+TG_INLINE FloatVec silu(FloatVec x) { return x / (1.0f + exponential(-x)); }
+
 }  // namespace
 }  // namespace tg
