@@ -157,8 +157,13 @@ class PagePool:
     def set_low_priority(self, page_hash: PageHash, is_low: bool) -> None:
         self._gpu.set_low_priority(page_hash, is_low)
         self._host.set_low_priority(page_hash, is_low)
-        if is_low and self._disk and page_hash.kind is PageKind.STATE:
-            self._disk.demote(page_hash)
+
+    def set_snapshot_priority(self, hashes: list[PageHash], is_low: bool) -> None:
+        """Snapshots are so large that the disk, too, evicts those of low priority first."""
+        for page_hash in hashes:
+            self.set_low_priority(page_hash, is_low)
+            if is_low and self._disk:
+                self._disk.demote(page_hash)
 
     def touch(self, hashes: list[PageHash]) -> None:
         """Marks pages as used without loading them. One that the host has is not kept in VRAM any longer for that."""
@@ -327,7 +332,8 @@ class PagePool:
         else:
             data = self._gpu_bytes(page_hash.kind, self._gpu.offsets[page_hash])
         self._disk.write(page_hash, data.cpu().numpy())
-        if page_hash.kind is PageKind.STATE and any(page_hash in tier.low_priority for tier in (self._gpu, self._host)):
+        is_low = page_hash in self._gpu.low_priority or page_hash in self._host.low_priority
+        if is_low and page_hash.kind is not PageKind.WINDOW:  # It is a part of a snapshot.
             self._disk.demote(page_hash)
 
     def _gpu_bytes(self, kind: PageKind, page: int) -> Tensor:

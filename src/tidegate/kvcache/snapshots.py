@@ -67,7 +67,8 @@ class SnapshotCache(PrefixCache):
     def update_priorities(self, sequence: SequencePages, start: int) -> None:
         """Refreshes the snapshots up to `start` that the sequence's conversation will need, and demotes the others."""
         needed = priority_positions(sequence)
-        for digest, position in list(self._with_priority.items()):
+        resumed = {self._digest(sequence, start): start} if start else {}  # It may be from before a restart.
+        for digest, position in (self._with_priority | resumed).items():
             if position <= start and position not in needed and digest == self._digest(sequence, position):
                 self._set_priority(digest, position, has_priority=False)
         for position in needed:
@@ -104,8 +105,7 @@ class SnapshotCache(PrefixCache):
             self._with_priority[digest] = position
             if len(self._with_priority) > MAX_TRACKED:
                 del self._with_priority[next(iter(self._with_priority))]
-        for index in range(self._state_layers):
-            self._pool.set_low_priority(hash_state_page(digest, index), not has_priority)
+        self._pool.set_snapshot_priority(self._hashes_of(digest, position), is_low=not has_priority)
 
     def _digest(self, sequence: SequencePages, position: int) -> bytes:
         return hash_snapshot(self._parent(sequence, position // PAGE_TOKENS), _tokens_in_page(sequence, position))
