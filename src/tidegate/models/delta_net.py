@@ -19,6 +19,9 @@ class DeltaNet:
 
     def __call__(self, ops: Kernels, hidden: Tensor, segments: Tensor, states: StateLayer) -> Tensor:
         inputs = ops.linear(hidden, self.projections, out=self._kept_inputs(states, len(hidden)))
+        if states.kept_inputs is not None and len(hidden) > (kept := len(states.kept_inputs)):
+            # A step with drafts is small, but is padded to the size of another replica's under expert parallelism.
+            states.kept_inputs[:, : inputs.shape[1]].copy_(inputs[:kept])
         return ops.linear(ops.delta_net(inputs, self.weights, segments, states), [self.output])  # [T, H]
 
     def replay(self, ops: Kernels, rows: int, segments: Tensor, states: StateLayer) -> None:
