@@ -15,7 +15,7 @@ from tests.engine.test_speculative import accepted, drafting_from, texts_of
 from tests.support.engines import GREEDY, engine_for, events_of, prompt_of, worst_error
 from tests.support.tiny import reference_logits
 from tests.support.tiny_qwen35 import write_qwen35
-from tidegate.engine.messages import Constraints, Drafted, Failed, Prefilled, Request, Token
+from tidegate.engine.messages import Constraints, Drafted, Failed, Prefilled, Request, Sampling, Token
 from tidegate.engine.prompt_logits import logits_after_each
 from tidegate.engine.runner import Runner
 from tidegate.engine.speculative.draft_length import DraftLengthTuner
@@ -341,8 +341,8 @@ def test_a_gpu_pads_a_step_takes_a_snapshot_in_it_and_resumes_from_the_host(on_g
     assert sorted(event.cached for event in events if isinstance(event, Prefilled)) == [2, 3]
 
 
-def test_a_gpu_keeps_the_right_drafts_and_not_the_wrong_one(on_gpu, on_cpu, longest_drafts):
-    request = request_for(prompt_of(2), 5)
-    first, second, third, *_ = texts_of(events_of(on_cpu.engine(), [request]))[0]
-    engine = drafting_from(on_gpu.engine(draft="lookup"), {0: [first, second, third, 0, 0]}, mistakes=0)
+def test_a_gpu_keeps_the_right_drafts_and_not_the_wrong_one(on_gpu, longest_drafts):
+    dictated = Sampling(temperature=0, logit_bias={100 + n: 300 - 40 * n for n in range(5)}, presence_penalty=1000)
+    request = Request(0, prompt_of(2), 5, dictated, logprobs=20)
+    engine = drafting_from(on_gpu.engine(draft="lookup"), {0: [100, 101, 102, 400, 104]}, mistakes=0)
     assert Drafted(0, proposed=3, accepted=2) in on_gpu.run(engine, [request])
