@@ -19,12 +19,14 @@ def call_of(arguments):
 class GoodModel(Endpoint):
     """Answers correctly, but for the questions that contain a key of `wrong_answers`."""
 
+    vectors = checks.TOKENIZER_VECTORS["Laguna"]
+
     def __init__(self, wrong_answers=(), **timings):
         super().__init__("http://good")
         vars(self).update(wrong_answers=dict(wrong_answers), timings={"prompt_n": 1, **timings})
 
     def tokenize(self, text, add_bos):
-        return checks.TOKENIZER_VECTORS.get(text) or [0] * (len(text) // 4)
+        return self.vectors.get(text) or [0] * (len(text) // 4)
 
     def post(self, path, messages, chat_template_kwargs, **_):
         question, thinking = messages[-1]["content"], chat_template_kwargs["enable_thinking"]
@@ -75,6 +77,15 @@ def test_a_good_model_passes_and_drafts_are_judged_if_there_are_any():
 def test_each_wrong_answer_fails_its_own_check(cue, answer, failed):
     model = GoodModel({cue: answer}, draft_n=10, draft_n_accepted=10)
     assert unpassed(model) == dict.fromkeys(failed, Verdict.FAIL)
+
+
+def test_the_tokenizer_is_judged_as_that_of_the_model_that_it_resembles():
+    model, qwen = GoodModel(), checks.TOKENIZER_VECTORS["Qwen3.5"]
+    findings = []
+    for model.vectors in (qwen, qwen | {"IT'S DON'T WE'RE": [1]}, {}):
+        findings.append(checks.check_tokenizer(checks.ChatProbe(model)))
+    assert [finding.verdict for finding in findings] == [Verdict.PASS, Verdict.FAIL, Verdict.FAIL]
+    assert [("Laguna" in finding.detail, "Qwen3.5" in finding.detail) for finding in findings[1:]] == [(0, 1), (1, 1)]
 
 
 def test_the_report_describes_the_server_and_hides_its_key(tmp_path, capsys):

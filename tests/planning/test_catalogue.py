@@ -23,6 +23,7 @@ from tidegate.startup.hardware import HardwareOverrides, find_hardware, plan_for
 from tidegate.units import GIB
 
 FILES = {re.split("[-]GGUF:|2.1-(?!GGUF)", file.name)[1]: file for file in catalogue_files("laguna")}
+QWEN_FILES = catalogue_files("qwen3.6-35b-a3b") + catalogue_files("qwen3.5-122b-a10b")
 JULY_Q4_K_M = replace(FILES["Q4_K_M"], formats={"_exps": "Q4_K", ".": "Q8_0"})
 PUBLISHED_GB = {
     "FP8": 131.29,
@@ -50,8 +51,8 @@ def downloaded(monkeypatch):
 def planned(capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("planning used the network"))
 
-    def planned(flags):
-        assert plan.main(["laguna", *shlex.split(flags)]) == 0
+    def planned(flags, name="laguna"):
+        assert plan.main([name, *shlex.split(flags)]) == 0
         return dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
 
     return planned
@@ -62,6 +63,19 @@ def test_a_row_plans_to_the_published_size(tag):
     footprint = Settings(Path()).footprint(FILES[tag].imply_model())
     assert (footprint.non_expert_bytes + footprint.expert_bytes) / 1e9 == pytest.approx(PUBLISHED_GB[tag], rel=0.01)
     assert FILES[tag].gb == pytest.approx(PUBLISHED_GB[tag], abs=0.05)
+
+
+@pytest.mark.parametrize("file", QWEN_FILES, ids=lambda file: file.name)
+def test_a_row_of_qwens_plans_to_its_size(file):
+    footprint = Settings(Path()).footprint(file.imply_model())
+    assert (footprint.non_expert_bytes + footprint.expert_bytes) / 1e9 == pytest.approx(file.gb, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "tag"), [("qwen3.6-35b-a3b", "h200", "Q8_0"), ("Qwen3.5-122B-A10B", "dgx-spark", "UD-Q5_K_XL")]
+)
+def test_qwens_short_names_choose_a_file(planned, name, hardware, tag):
+    assert planned(f"--hardware {hardware}", name)["model"].split()[0].endswith(f"-GGUF:{tag}")
 
 
 def test_the_packaged_config_is_the_models(tmp_path):

@@ -1,4 +1,4 @@
-"""The checks of `tidegate check`, which a correctly served Laguna model passes. Generated code is parsed, never run."""
+"""The checks of `tidegate check`, which a correctly served Laguna or Qwen3.5 passes. Its code is parsed, never run."""
 
 import ast
 import json
@@ -16,11 +16,20 @@ CHAT = "/v1/chat/completions"
 ANSWER_TOKENS, THINKING_TOKENS = 512, 3072
 QUOTED_CHARACTERS = 120
 
+GREETING = "Hello, world!"  # Its tokens tell which of these models a server has.
 TOKENIZER_VECTORS = {
-    "Hello, world!": [6352, 81, 3078, 70],
-    "IT'S DON'T WE'RE": [1418, 27801, 62787, 28958, 42920, 76, 1113],
-    "\t\t  \n  \t": [12972, 268, 8581],
-    "<think></think><assistant></assistant>": [18, 19, 23, 24],
+    "Laguna": {
+        GREETING: [6352, 81, 3078, 70],
+        "IT'S DON'T WE'RE": [1418, 27801, 62787, 28958, 42920, 76, 1113],
+        "\t\t  \n  \t": [12972, 268, 8581],
+        "<think></think><assistant></assistant>": [18, 19, 23, 24],
+    },
+    "Qwen3.5": {  # Qwen3.6 has the same tokenizer.
+        GREETING: [9419, 11, 1814, 0],
+        "IT'S DON'T WE'RE": [922, 12887, 42803, 16813, 19076, 90902],
+        "潮汐 🌊 नमस्ते e\u0301": [144608, 10838, 234, 232, 149518, 84237, 150104, 153348, 3825],
+        "<think></think><|im_start|><|im_end|>": [248068, 248069, 248045, 248046],
+    },
 }
 # From patrickbdevaney/laguna-s1-cuda-server, for the July NVFP4 release of S 2.1.
 REFERENCE_QUESTION = "Write a Python function that returns the first n prime numbers."
@@ -112,11 +121,19 @@ def run_checks(endpoint: Endpoint, recall_tokens: int) -> Iterator[tuple[str, Fi
         yield name, finding
 
 
+def _known_model(greeting: list[int]) -> str | None:
+    return next((model for model, vectors in TOKENIZER_VECTORS.items() if vectors[GREETING] == greeting), None)
+
+
 def check_tokenizer(probe: ChatProbe) -> Finding:
-    for text, expected in TOKENIZER_VECTORS.items():
+    greeting = probe.endpoint.tokenize(GREETING, add_bos=False)
+    if (model := _known_model(greeting)) is None:
+        known = " and ".join(f"{model}'s is {vectors[GREETING]}" for model, vectors in TOKENIZER_VECTORS.items())
+        return Finding(Verdict.FAIL, f"{GREETING!r} is {greeting}, and {known}")
+    for text, expected in TOKENIZER_VECTORS[model].items():
         if (tokens := probe.endpoint.tokenize(text, add_bos=False)) != expected:
-            return Finding(Verdict.FAIL, f"{text!r} is {tokens}, and Laguna's is {expected}")
-    return Finding(Verdict.PASS, f"{len(TOKENIZER_VECTORS)} texts have Laguna's tokens")
+            return Finding(Verdict.FAIL, f"{text!r} is {tokens}, and {model}'s is {expected}")
+    return Finding(Verdict.PASS, f"{len(TOKENIZER_VECTORS[model])} texts have {model}'s tokens")
 
 
 def check_first_tokens(probe: ChatProbe) -> Finding:
@@ -133,7 +150,7 @@ def check_first_tokens(probe: ChatProbe) -> Finding:
     length = reply["usage"]["prompt_tokens"]
     tokens = [entry.get("id") for entry in reply["choices"][0]["logprobs"]["content"]]
     is_close = length == REFERENCE_PROMPT_TOKENS and tokens[0] in REFERENCE_LIKELIEST
-    reference = f"S 2.1 of July has {REFERENCE_PROMPT_TOKENS}, then {REFERENCE_REPLY}"
+    reference = f"Laguna S 2.1 of July has {REFERENCE_PROMPT_TOKENS}, then {REFERENCE_REPLY}"
     return Finding(Verdict.PASS if is_close else Verdict.NOTE, f"{length} prompt tokens, then {tokens}; {reference}")
 
 
@@ -181,7 +198,7 @@ def check_thinking(probe: ChatProbe, thinking: bool) -> Finding:
     detail = f"{len(answer.reasoning)} characters of reasoning, then {_quote(answer.text)}"
     is_correct = _says(answer, "77") and "think>" not in answer.text
     if is_correct and thinking and not answer.reasoning:
-        return Finding(Verdict.NOTE, f"{detail}; Laguna may choose not to think")
+        return Finding(Verdict.NOTE, f"{detail}; a model may choose not to think")
     return _judge(is_correct and bool(answer.reasoning) == thinking, detail)
 
 

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tidegate.checkpoint import names
 from tidegate.checkpoint.assemble import assemble
-from tidegate.checkpoint.families import json_spec
+from tidegate.checkpoint.families import json_family, json_spec
 from tidegate.checkpoint.formats.fields import Fields, read_json
 from tidegate.checkpoint.formats.implied import ImpliedTensors
 from tidegate.checkpoint.stored import StoredMatrix, StoredModel
@@ -33,7 +32,7 @@ class CatalogueFile:
     def imply_model(self) -> StoredModel:
         """Returns the shapes and formats that the file is expected to have. The weights cannot be read."""
         config = read_json(self.config)
-        model = assemble(json_spec(config), _ListedTensors(config, self.formats), names.GGUF)
+        model = assemble(json_spec(config), _ListedTensors(config, self.formats), json_family(config).gguf_names)
         if self.rope_scale is None:
             return model
         return replace(model, config=with_yarn(model.config, {"factor": self.rope_scale}))

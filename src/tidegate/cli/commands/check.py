@@ -17,7 +17,7 @@ RECALL_TOKENS = 16384  # This is long enough to need more than one prefill chunk
 def main(arguments: list[str]) -> int:
     parser = Parser(
         "check",
-        "Tests a running server's model on questions with known answers, which Laguna gets right. "
+        "Tests a running server's model on questions with known answers, which a good model gets right. "
         "It runs no generated code.",
         "[URL]",
     )

@@ -149,8 +149,8 @@ def _parser() -> Parser:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a GGUF file, a safetensors folder, owner/repo[:QUANT] on Hugging Face, or laguna for the quantization "
-        "of Laguna that suits this machine best",
+        help="a GGUF file, a safetensors folder, owner/repo[:QUANT] on Hugging Face, or laguna, qwen3.6-35b-a3b "
+        "or qwen3.5-122b-a10b for the quantization of that model that suits this machine best",
     )
     add_engine_flags(parser)
 
