@@ -15,6 +15,7 @@ from tests.support.engines import GREEDY, engine_for, events_of, prompt_of, repl
 from tests.support.tiny import laguna_config, laguna_weights, reference_logits, write_laguna
 from tests.support.tiny_drafter import write_drafter
 from tests.support.tiny_gguf import gguf_metadata, gguf_tensors, write_gguf
+from tests.support.tiny_qwen35 import write_qwen35
 from tidegate.checkpoint.transforms.shard import ParallelConfig
 from tidegate.distributed import launcher
 from tidegate.distributed.coordinator import Coordinator, merge_stats
@@ -78,6 +79,11 @@ def q4_0(tmp_path_factory):
     return write_gguf(path, gguf_metadata(config), gguf_tensors(config, laguna_weights(config)), type_of=type_of)
 
 
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_qwen35(tmp_path_factory.mktemp("hybrid"), num_hidden_layers=3, full_attention_interval=2)
+
+
 def ranks_for(model, split, choose=choose_backend, **options):
     sizes = {"tensor_parallel_size": split.tensor, "data_parallel_size": split.data}
     options = {"context": 1024, "threads": 1, "max_sequences": 4, "device": "cpu"} | sizes | options
@@ -115,6 +121,15 @@ def test_parity_with_one_rank(request, name, weights):
         assert_alike(alone, on_one_rank(model)[2:3], tolerance)
         stats = ranks.stats()
     assert (stats.running, stats.pages_in_use, stats.resident_experts) == (0, 0, (b"\1" * 8,) * 2)
+
+
+@pytest.mark.parametrize("name", ["dp2", "dep2"])
+def test_a_hybrid_models_replicas_agree_with_one_rank_and_resume_from_their_states(hybrid, name):
+    with ranks_for(hybrid, SPLITS[name]) as ranks:
+        assert_alike(replies(ranks, PROMPTS, 6, DICTATED), on_one_rank(hybrid), TOLERANCES["bf16"])
+        alone = replies(ranks, PROMPTS[:1], 6, DICTATED)  # from a snapshot, while the other replica is idle
+        assert_alike(alone, on_one_rank(hybrid)[:1], TOLERANCES["bf16"])
+        assert cached_by(ranks, 9, PROMPTS[0])[0] == len(PROMPTS[0]) - 1
 
 
 @pytest.mark.parametrize("name", ["tp2", "dep2"])

@@ -268,12 +268,12 @@ def write_folder(folder, config, weights):
         )
     documents = {
         "config.json": config,
-        "generation_config.json": {"eos_token_id": config["eos_token_id"]},
+        "generation_config.json": {"eos_token_id": config.get("text_config", config)["eos_token_id"]},
         "model.safetensors.index.json": {"metadata": {}, "weight_map": weight_map},
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": EOS, "eos_token": EOS},
     }
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=2))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    make_tokenizer(config).save(str(folder / "tokenizer.json"))
+    make_tokenizer(config.get("text_config", config)).save(str(folder / "tokenizer.json"))
     return folder

@@ -109,7 +109,7 @@ def qwen3_weights(config, seed=0):
 def in_fp8(weights):
     """Quantises the projections as Qwen's FP8 releases do. Also returns the exact values that the result stands for."""
     packed, exact = dict(weights), dict(weights)
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
+    for name in [name for name in weights if name.endswith(("_proj.weight", "qkv.weight", "_z.weight"))]:
         blocks = weights[name].float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
         scales = (blocks.abs().amax(dim=(1, 3), keepdim=True) / 440).bfloat16()
         codes = (blocks / scales).to(torch.float8_e4m3fn)

@@ -135,6 +135,33 @@ def qwen35_weights(config, seed=0):
     }
 
 
+def as_released(config, weights):
+    """Wraps the text model as the releases do, beside a vision tower and an MTP layer."""
+    wrapper = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
+    text = {key: value for key, value in config.items() if key not in ("architectures", "quantization_config")}
+    wrapper |= {"text_config": text, "quantization_config": config.get("quantization_config")}
+    tensors = {re.sub(r"^model\.", "model.language_model.", name): tensor for name, tensor in weights.items()}
+    unused = {name: torch.zeros(4, 4) for name in ("model.visual.blocks.0.attn.proj.weight", "mtp.fc.weight")}
+    return wrapper, tensors | unused
+
+
+def in_nvfp4(weights):
+    """Packs the projections outside the delta nets, as llm-compressor does. Also returns their exact values."""
+    packed, exact = dict(weights), dict(weights)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in weights if name.endswith("_proj.weight") and "linear_attn" not in name]:
+        groups = packed.pop(name).float().unflatten(1, (-1, 16))
+        divisor = 6 * 400 / groups.abs().max()
+        scales = (groups.abs().amax(2, keepdim=True) / 6 * divisor).clamp(min=1).to(torch.float8_e4m3fn)
+        steps = scales.float() / divisor
+        levels = torch.bucketize(groups.abs() / steps, (magnitudes[1:] + magnitudes[:-1]) / 2)
+        codes = (levels + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+        packed[f"{name}_packed"] = codes[:, 0::2] | codes[:, 1::2] << 4
+        packed |= {f"{name}_scale": scales.flatten(1), f"{name}_global_scale": divisor[None]}
+        exact[name] = (groups.sign() * magnitudes[levels] * steps).flatten(1)
+    return packed, exact
+
+
 def qwen35_metadata(config):
     architecture = {
         "block_count": config["num_hidden_layers"],

@@ -14,13 +14,19 @@ from tidegate.checkpoint.formats import gguf_config, json_config
 from tidegate.checkpoint.formats.fields import Fields
 from tidegate.checkpoint.formats.gguf_tokenizer import PreTokenizer
 from tidegate.checkpoint.formats.json_config import FULL_ATTENTION
-from tidegate.checkpoint.names import GGUF, TRANSFORMERS, DeltaNetNames
+from tidegate.checkpoint.names import GGUF, TRANSFORMERS, WRAPPED_PREFIX, DeltaNetNames
 from tidegate.checkpoint.spec import MAX_LAYERS, LayerSpec, ModelSpec
 
 LINEAR_ATTENTION = "linear_attention"  # the entry of `layer_types` for a delta net
 ATTENTION_INTERVAL, ROTARY_FACTOR = 4, 0.25  # transformers' defaults
 CONV_WIDTH, DELTA_NET_DIMS = 4, (16, 32, 64, 128)  # The kernels implement no others.
 VISION, MTP = "the vision tower", "the multi-token prediction (MTP) layer"
+# Tools that save the model again move these two under other prefixes.
+SKIPPED = {
+    prefix + name: part
+    for name, part in (("visual.", VISION), ("mtp.", MTP))
+    for prefix in ("", "model.", WRAPPED_PREFIX)
+}
 # Unlike in Qwen3's pattern, a combining mark counts as a letter.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
@@ -98,8 +104,7 @@ def _read_json(document: Fields) -> ModelSpec:
         is_gate_sigmoid=True,
     )
     layer = _layer_spec(fields.count("moe_intermediate_size"), fields.count("shared_expert_intermediate_size"))
-    skipped = {"model.visual.": VISION, "visual.": VISION, "model.language_model.visual.": VISION, "mtp.": MTP}
-    return ModelSpec(config, (layer,) * len(config.layers), document.get("tie_word_embeddings", bool, False), skipped)
+    return ModelSpec(config, (layer,) * len(config.layers), document.get("tie_word_embeddings", bool, False), SKIPPED)
 
 
 def _json_recurrence(fields: Fields) -> list[bool]:

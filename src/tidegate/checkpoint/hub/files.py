@@ -10,6 +10,7 @@ from tidegate.checkpoint.formats.safetensors_file import INDEX, UNSHARDED
 from tidegate.errors import TidegateError
 
 DRAFTER_GGUF = re.compile(r"dflash.*\.gguf$", re.IGNORECASE)
+VISION_GGUF = re.compile(r"mmproj[^/]*$", re.IGNORECASE)  # llama.cpp keeps a vision tower in a file of its own.
 SHARD = re.compile(r"model[^/]*\.safetensors")
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 SIDE_FILES = (INDEX, CONFIG, "generation_config.json", TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
@@ -21,7 +22,7 @@ def choose_model(repo: str, tag: str | None, files: list[str]) -> list[str]:
         return shards + [file for file in SIDE_FILES if file in files]
     ggufs: dict[str, list[str]] = defaultdict(list)
     for file in sorted(files):
-        if file.endswith(".gguf"):
+        if file.endswith(".gguf") and not VISION_GGUF.search(file):
             ggufs[PART_SUFFIX.sub("", file).removesuffix(".gguf")].append(file)
     if not ggufs:
         fix = f"name it without :{tag}" if shards else "name a repository that has GGUF or safetensors weights"

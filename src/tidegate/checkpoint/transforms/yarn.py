@@ -11,6 +11,8 @@ ORIGINAL_KEY, MAX_CONTEXT_KEY = "original_max_position_embeddings", "max_positio
 NUMERIC_KEYS = ("factor", ORIGINAL_KEY, MAX_CONTEXT_KEY, "beta_fast", "beta_slow", "attention_factor")
 # These keys come along when a whole section of config.json is pasted. They are accepted if they change nothing.
 FIXED_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+# These divide the rotation among the axes of an image. Text has the same position on all of them.
+IGNORED_KEYS = ("mrope_section", "mrope_interleaved")
 MAX_VALUE = 2**31  # Positions are 32 bits wide.
 
 
@@ -46,6 +48,8 @@ def _numbers(changes: Mapping[str, object], rope: Rope, head_dim: int) -> dict[s
     fixed = dict(zip(FIXED_KEYS, ("yarn", "yarn", rope.theta, rope.dims / head_dim), strict=True))
     numbers = {}
     for key, value in changes.items():
+        if key in IGNORED_KEYS:
+            continue
         if key in fixed:
             if value != fixed[key]:
                 raise TidegateError(f"{key} cannot be changed to {value}; give {fixed[key]} or leave it out")

@@ -153,8 +153,8 @@ def _parse(arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
 def _parser() -> Parser:
     description = (
         "Shows the memory plan that serve would make, an estimate of its speed, and upper bounds. No weight is read. "
-        "It takes every command line that serve does, and MODEL may also be a config.json alone. With a short name such "
-        "as laguna, it shows which file serve would choose, and needs no network."
+        "It takes every command line that serve does, and MODEL may also be a config.json alone. With a short name "
+        "such as laguna, it shows which file serve would choose, and needs no network."
     )
     parser = Parser("plan", description, "MODEL")
     parser.add_argument(

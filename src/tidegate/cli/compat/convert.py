@@ -66,8 +66,9 @@ def override_kv(value: str) -> Arguments:
 
 @converter
 def hf_overrides(value: str) -> Arguments:
-    changes = {}
-    for key, setting in _object(json.loads(value)).items():
+    changes, overrides = {}, _object(json.loads(value))
+    text_config = _object(overrides.pop("text_config", {}))  # where a multimodal model has these keys
+    for key, setting in (overrides | text_config).items():
         if key == "max_position_embeddings":
             changes[key] = setting
         elif key in ("rope_parameters", "rope_scaling"):
