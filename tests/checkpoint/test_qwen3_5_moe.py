@@ -152,7 +152,9 @@ def test_it_loads_as_transformers_saves_it(layouts, tmp_path, original_format):
 def test_a_config_alone_implies_the_formats(layouts, layout):
     def formats(model):
         layers = [(*layer.attention.projections, layer.ffn.up, layer.experts[0].down) for layer in model.layers]
-        return [(matrix.format, matrix.rows) for layer in layers for matrix in (*layer, model.head, model.embedding)]
+        matrices = [model.embedding, model.head, *(matrix for layer in layers for matrix in layer)]
+        # A config does not say which type FP8's scales have.
+        return [(matrix.format.name.removesuffix("_BF16"), matrix.rows) for matrix in matrices]
 
     folder, _ = layouts[layout]
     assert formats(imply_model(folder / "config.json")) == formats(read_model(folder))
