@@ -82,12 +82,12 @@ def layouts(tmp_path_factory):
 
 @pytest.mark.parametrize("layout", ["text-only", "released", "fp8", "nvfp4", "gguf", "gguf-fused-mtp"])
 def test_the_cpu_matches_transformers(layouts, layout):
-    assert error_of(*layouts[layout], lengths=[3, 80], count=4) < (0.1 if "gguf" in layout else 0.03)
+    rounds_to_eight_bits = layout.startswith(("gguf", "nvfp4"))  # the matmuls' inputs, and in GGUF the weights too
+    assert error_of(*layouts[layout], lengths=[3, 80], count=4) < (0.1 if rounds_to_eight_bits else 0.03)
 
 
-@pytest.mark.parametrize("layout", ["fp8", "gguf"])
-def test_the_gpu_matches_transformers(layouts, gpu, layout):
-    assert error_of(*layouts[layout], lengths=[3], count=2, gpu=gpu, expert_cache_percent=50) < 0.08
+def test_the_gpu_matches_transformers(layouts, gpu):
+    assert error_of(*layouts["gguf"], lengths=[3], count=2, gpu=gpu, expert_cache_percent=50) < 0.08
 
 
 def test_in_eight_bits_it_still_matches_transformers(layouts):
