@@ -341,7 +341,10 @@ def test_a_gpu_pads_a_step_takes_a_snapshot_in_it_and_resumes_from_the_host(on_g
     assert sorted(event.cached for event in events if isinstance(event, Prefilled)) == [2, 3]
 
 
-def test_a_gpu_keeps_the_right_drafts_and_not_the_wrong_one(on_gpu, longest_drafts):
+@pytest.mark.parametrize("rows", [4, pytest.param(64, marks=pytest.mark.gpu)])
+def test_a_gpu_keeps_the_right_drafts_and_not_the_wrong_one(on_gpu, longest_drafts, monkeypatch, rows):
+    """Under expert parallelism, a step is padded to the rows of the busiest replica."""
+    monkeypatch.setattr("tidegate.engine.runner.graph_rows", lambda device, count: rows if count == 4 else count)
     dictated = Sampling(temperature=0, logit_bias={100 + n: 300 - 40 * n for n in range(5)}, presence_penalty=1000)
     request = Request(0, prompt_of(2), 5, dictated, logprobs=20)
     engine = drafting_from(on_gpu.engine(draft="lookup"), {0: [100, 101, 102, 400, 104]}, mistakes=0)

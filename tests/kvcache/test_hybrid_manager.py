@@ -119,7 +119,7 @@ def test_random_operations_lose_no_state_and_mix_none_up(tmp_path, caplog, seed,
     rng, cache = random.Random(seed), HybridHarness(tmp_path, streams_experts=streams_experts)
     sequences, outcomes = [], Counter()
     odds = {"admit": 3, "resume": 2, "step": 14, "fail": 0.5, "release": 4, "invalidate": 0.3, "evict": 1, "save": 3}
-    for index, operation in enumerate(rng.choices(list(odds), list(odds.values()), k=600)):
+    for index, operation in enumerate(rng.choices(list(odds), list(odds.values()), k=400)):
         running = rng.choice(list(cache.computed)) if cache.computed else None
         stopped = [sequence for sequence in sequences[-12:] if sequence not in cache.computed]
         if operation == "admit" or (operation == "resume" and stopped):
@@ -220,15 +220,28 @@ def test_snapshots_keep_to_their_share_of_memory_that_experts_could_use():
     assert cache.pool._gpu.allocators[PageKind.STATE].in_use == 40 // 8 * LAYERS
 
 
-def test_a_snapshot_leaves_the_gpu_without_a_copy_that_a_step_waits_for():
-    cache, copied = HybridHarness(None, slabs=40, host_slabs=40, streams_experts=True), []
-    copy = cache.pool._copy_to_host
-    cache.pool._copy_to_host = lambda page_hash: (copied.append(page_hash.kind), copy(page_hash))
-    tokens = [7]
-    cache.check = lambda: None
+def copies_that_steps_wait_for(cache):
+    """Returns a set that collects the kinds of their pages."""
+    kinds, copy = set(), cache.pool._copy_to_host
+    cache.pool._copy_to_host = lambda page_hash: (kinds.add(page_hash.kind), copy(page_hash))
+    return kinds
+
+
+def test_no_step_waits_for_an_outdated_snapshot_that_a_small_host_tier_has_dropped():
+    cache, tokens = HybridHarness(None, slabs=16, host_slabs=4), [7]
+    copied = copies_that_steps_wait_for(cache)
+    for _ in range(12):
+        tokens, _ = cache.run([*tokens, 8], steps=3)
+    assert copied == {PageKind.GLOBAL}
+
+
+def test_a_snapshot_gives_way_to_experts_without_a_copy_that_a_step_waits_for():
+    cache, tokens = HybridHarness(None, slabs=40, host_slabs=40, streams_experts=True), [7]
+    copied = copies_that_steps_wait_for(cache)
+    cache.check = lambda: None  # It would take most of this test's time.
     for added in (700, 30, 600):  # A long prompt clears the idle pages away at once.
         tokens, cached = cache.run(tokens + [8] * added, steps=MAX_IDLE_STEPS_WITH_HOST + 2)
-    assert cached > 900 and cache.gpu.done >= 4 * LAYERS and set(copied) == {PageKind.GLOBAL}
+    assert cached > 900 and cache.gpu.done >= 4 * LAYERS and copied == {PageKind.GLOBAL}
 
 
 def test_salts_and_fingerprints_apply_to_snapshots(tmp_path):

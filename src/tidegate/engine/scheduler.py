@@ -44,7 +44,7 @@ class Scheduler:
             return Batch([], [])
         spans = [self._advance(sequence, count) for sequence, count in counts.items() if sequence.slot is not None]
         if spans:
-            self._kv_cache.pool.count_step()
+            self._kv_cache.pool.count_step(sum(counts.values()))
         admitted = [span.sequence for span in spans if span.sequence in self._unstarted]
         self._unstarted.difference_update(admitted)
         return Batch(sorted(spans, key=lambda span: span.count), admitted)

@@ -246,13 +246,13 @@ class PagePool:
             while self._gpu.evict(unless=self._write_behind.queued):
                 pass
 
-    def count_step(self) -> None:
+    def count_step(self, rows: int = 1) -> None:
         """Ages the idle pages by one step, and evicts those that have displaced experts for too long."""
         self._gpu.step = self._host.step = self._gpu.step + 1
         steps = MAX_IDLE_STEPS_WITH_HOST if self._host_can_keep_idle_pages() else MAX_IDLE_STEPS
         while self._displaces_experts and self._gpu.evict(steps, unless=self._write_behind.queued):
             pass
-        self._write_behind.start_some()
+        self._write_behind.start_some(rows)
 
     def save_one(self) -> None:
         """Writes the newest unsaved page, so that a full disk cache evicts a conversation's end before its start."""
@@ -311,8 +311,11 @@ class PagePool:
         self._host_bytes(page_hash).copy_(self._gpu_bytes(page_hash.kind, page), non_blocking=True)
 
     def _before_gpu_eviction(self, page_hash: PageHash, page: int) -> None:
+        # If the host has evicted its copy of an outdated snapshot already, no step should wait for a second one.
+        is_outdated = page_hash.kind is PageKind.STATE and page_hash in self._gpu.low_priority
+        has_had_its_copy = is_outdated and self._device.is_gpu and page_hash not in self._write_behind.queued
         self._write_behind.finish(page_hash)
-        if self._reserve_on_host(page_hash):
+        if not has_had_its_copy and self._reserve_on_host(page_hash):
             self._copy_to_host(page_hash)
         elif page_hash not in self._host.offsets and page_hash in self._unsaved:
             self._save(page_hash)

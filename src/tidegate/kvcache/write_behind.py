@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 
     from tidegate.kernels.torch_gpu import TorchGpu
 
-# A step's own downloads may queue behind these copies, so each step starts only a few pages, or a part of a long queue.
-MIN_PAGES_PER_STEP, QUEUE_FRACTION_PER_STEP = 4, 1 / 8
+# A step's own downloads may queue behind these copies, so it starts only as many as end well before it does. It starts
+# a part of a long queue all the same, so that the queue cannot grow without limit.
+MIN_PAGES_PER_STEP, ROWS_PER_PAGE, QUEUE_FRACTION_PER_STEP = 4, 8, 1 / 8
 
 
 class WriteBehind:
@@ -22,11 +23,11 @@ class WriteBehind:
         self.queued: dict[PageHash, None] = {}  # These pages are cached on the GPU, with the oldest first.
         self._started: dict[PageHash, Event] = {}
 
-    def start_some(self) -> None:
-        """Queues the next copies on a stream of their own, behind the work that the main stream has so far."""
+    def start_some(self, rows: int) -> None:
+        """Queues copies beside a step of so many rows: on a stream of their own, behind the steps before it."""
         if not self.queued:
             return
-        count = max(MIN_PAGES_PER_STEP, int(len(self.queued) * QUEUE_FRACTION_PER_STEP))
+        count = max(MIN_PAGES_PER_STEP, rows // ROWS_PER_PAGE, int(len(self.queued) * QUEUE_FRACTION_PER_STEP))
         for page_hash in list(islice(self.queued, count)):
             del self.queued[page_hash]
             if self._reserve(page_hash):  # This may evict another page, whose copy the main stream must wait for.
