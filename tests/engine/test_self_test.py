@@ -1,12 +1,17 @@
 """The self-test passes on right kernels, is remembered, and stops the engine on a wrong one."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support.engines import engine_for
 from tests.support.tiny import write_laguna
+from tests.support.tiny_qwen35 import write_qwen35_gguf
 from tests.support.weights import random_matrix
 from tidegate.engine.self_test import run as self_test
+from tidegate.engine.self_test.checks import KernelChecks
 from tidegate.engine.self_test.run import run_self_test
 from tidegate.errors import TidegateError
 from tidegate.kernels.blockwise_reference import BlockwiseReference
@@ -68,6 +73,28 @@ def test_a_mistake_in_attention_is_reported(self_tested, monkeypatch, wrong_scal
     attend = CudaKernels.attend
     monkeypatch.setattr(CudaKernels, "attend", lambda ops, q, gate, _, *rest: attend(ops, q, gate, wrong_scale, *rest))
     assert all(line.startswith("  attention") for line in report_of(self_tested))
+
+
+def test_a_hybrid_models_kernels_are_tested(gpu, tmp_path, monkeypatch):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = write_qwen35_gguf(tmp_path / "hybrid.gguf", num_hidden_layers=2, full_attention_interval=2, **heads)
+    with closing(engine_for(model, gpu)) as engine:
+        ops = engine.runner._ops
+        engine.runner.reserve_workspace(40)
+        checks = KernelChecks(gpu, ops, engine.experts, engine.plan.footprint, [1, 4, 40]).by_name(
+            engine.runner.decoders
+        )
+        hybrid = {name: check for name, check in checks.items() if "gate" in name}
+        assert len(hybrid) == 2 and not list(self_test._failures(hybrid, ops))
+
+        delta_net = CudaKernels.delta_net
+
+        def with_lost_states(ops, inputs, weights, segments, states):
+            return delta_net(ops, inputs, weights, segments, replace(states, pool=states.pool.clone()))
+
+        monkeypatch.setattr(CudaKernels, "delta_net", with_lost_states)
+        monkeypatch.setattr(CudaKernels, "gate_rows", lambda *_: None)
+        assert len(list(self_test._failures(hybrid, ops))) == 2
 
 
 @pytest.mark.parametrize("format", [Format.Q4_K, *(format for format in Format if not format.is_rowwise)])

@@ -10,11 +10,14 @@ from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeGated
 from tests.support.cpu_support import each_library  # noqa: F401
 from tests.support.delta_nets import errors_of, random_case
 from tests.support.gpu_helpers import assert_close, kernels_on
+from tests.support.weights import random_matrix
 from tidegate.kernels.cpu.device import CpuDevice
 from tidegate.kernels.cpu.kernels import CpuKernels
 from tidegate.kernels.cpu.library import CpuLibrary
 from tidegate.kernels.delta_net import EMPTY, NOWHERE, PREVIOUS, DeltaNetWeights, gated_delta_net
 from tidegate.kernels.layout import StateLayout
+from tidegate.kernels.operands import Matrix
+from tidegate.kernels.quant.formats import Format
 from tidegate.kernels.reference import Kernels
 
 SMALL = StateLayout(key_heads=2, value_heads=6, key_dim=16, value_dim=32)
@@ -127,6 +130,19 @@ def test_chunks_stay_accurate_after_a_very_strong_decay(gpu):
     case.inputs[:, -2:] = -12.0
     case.inputs[::50, -2:] = 1e4
     assert max(errors_of(kernels_on(gpu), case)) < 6e-3
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_gpu_projects_a_few_rows_of_gates_into_a_given_tensor(gpu, rows):
+    shapes = [(Format.Q8_PLANES, 32), (Format.F32, 6), (Format.BF16, 6)]
+    matrices = [
+        Matrix(random_matrix(format, n, 256, seed=n).to(gpu.torch_device), format, n, 256) for format, n in shapes
+    ]
+    x = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).bfloat16().to(gpu.torch_device)
+    kept = gpu.zeros(torch.bfloat16, rows + 1, 48)
+    kernels_on(gpu).linear(x, matrices, out=kept[:rows, :44])
+    assert_close(kept[:rows, :44], Kernels().linear(x, matrices))
+    assert not kept[rows:].any() and not kept[:, 44:].any()
 
 
 def test_gpu_gates_the_shared_expert(gpu):

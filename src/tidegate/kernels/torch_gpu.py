@@ -42,6 +42,11 @@ class TorchGpu(Device):
         """Whether a thread block may have 227 KB of shared memory, as on an H100, and not only 99 KB or less."""
         return False
 
+    @property
+    def uses_wgmma(self) -> bool:
+        """Whether matmuls use Hopper's instructions, which four warps run together."""
+        return False
+
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)
         self._set_stream(self._stream)

@@ -34,7 +34,7 @@ def run_delta_net(
         run_decode(rows, decode.MAX_STEP_ROWS, is_alone=True)
         return out
 
-    columns = min(prefill.LARGE_SCAN_COLUMNS if gpu.has_large_shared_memory else prefill.SCAN_COLUMNS, layout.value_dim)
+    columns = min(prefill.WGMMA_SCAN_COLUMNS if gpu.uses_wgmma else prefill.SCAN_COLUMNS, layout.value_dim)
     tiles, scans = -(-rows // DELTA_CHUNK_ROWS), heads * layout.value_dim // columns
     places = workspace.take(torch.int32, tiles * DELTA_CHUNK_ROWS, prefill.PLACE_FIELDS.value)
     qkv = workspace.take(torch.float16, tiles * DELTA_CHUNK_ROWS, layout.conv_channels)

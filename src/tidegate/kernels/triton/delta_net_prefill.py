@@ -42,8 +42,8 @@ from tidegate.kernels.triton.delta_net_common import (
 CONV_ROWS, CONV_WARPS = 32, 4
 SOLVE_WARPS = 4
 SCAN_WARPS, SCAN_STAGES = 4, 2  # A third stage would need over 99 KB of shared memory.
-# A program of the scan keeps this many of S's value columns. An H100's matmuls need 64, with which smaller GPUs spill.
-SCAN_COLUMNS, LARGE_SCAN_COLUMNS = 32, 64
+# A program of the scan keeps this many of S's value columns. wgmma needs 64, and the other matmuls spill with so many.
+SCAN_COLUMNS, WGMMA_SCAN_COLUMNS = 32, 64
 NORM_ROWS, NORM_WARPS = 32, 4
 
 CHUNK = tl.constexpr(DELTA_CHUNK_ROWS)
