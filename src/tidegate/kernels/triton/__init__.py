@@ -1,1 +1,1 @@
-"""The Triton kernels compute norms, the router's logits, RoPE and attention on every GPU."""
+"""The Triton kernels compute norms, the router's logits, RoPE, attention and the gated delta net on every GPU."""

@@ -1,5 +1,5 @@
-// This header runs one value head of a gated delta net through a segment's rows, one at a time. kernels/delta_net.py has
-// the mathematics and the state's layout.
+// This header runs one value head of a gated delta net through a segment's rows, one at a time. kernels/delta_net.py
+// has the mathematics, and kernels/layout.py the state's layout.
 #pragma once
 
 #include "matmul.h"
