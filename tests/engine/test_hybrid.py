@@ -209,7 +209,7 @@ def test_wrong_drafts_leave_nothing_in_the_state_or_its_snapshot(bench, longest_
     engine, _ = drafted(bench, requests, mistakes)
     events = bench.run(engine, requests)
     proposed = sum(event.proposed for event in events if isinstance(event, Drafted))
-    assert proposed > 2 * accepted(events) and (accepted(events) > 20) == (mistakes < 1)
+    assert proposed > 2 * accepted(events) and (accepted(events) > 8) == (mistakes < 1)
     assert bench.ask(engine, requests[0].prompt + texts_of(events)[0] + prompt_of(4), 1)[0] == 69
 
 

@@ -38,6 +38,7 @@ class PagePool:
     there to disk.
 
     Copies are queued on the device in order with the steps, so a page may be published before its bytes have arrived.
+    Only a snapshot's copy to host memory runs beside the steps, and earlier than its eviction: see `write_behind.py`.
     """
 
     def __init__(
