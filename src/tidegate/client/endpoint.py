@@ -46,6 +46,13 @@ class Endpoint:
     def is_tidegate(self) -> bool:
         return self.model_entry.get("owned_by") == "tidegate"
 
+    @property
+    def context(self) -> int | None:
+        """The longest sequence, if the server lists it as vLLM or llama-server does."""
+        with self.parsing_reply("/v1/models"):
+            context = self.model_entry.get("max_model_len") or (self.model_entry.get("meta") or {}).get("n_ctx")
+        return context if isinstance(context, int) and context > 0 else None
+
     def get(self, path: str) -> Json:
         with self._response("GET", path, None) as response:
             return self._parse(response.read())

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,13 @@ class Timed:
     sent: float
     arrivals: list[float]  # when each chunk of text arrived; a chunk may hold several tokens
     ended: float
+    cached_tokens: int | None = None  # None if the server does not say
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # the reply's, if the server sent them
+
+    @property
+    def wait_s(self) -> float:
+        return self.arrivals[0] - self.sent
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,31 @@ class Result:
     ceiling: Ceiling | None = None
 
 
+@dataclass(frozen=True)
+class Turn:
+    """The measurements of one turn of an agent's task."""
+
+    added_tokens: int  # the first prompt, or a tool result
+    depth: int  # the whole prompt, with the conversation so far
+    cached_tokens: int | None  # the fewest of the repeats; None if the server does not say
+    first_token_s: Figure
+
+
+@dataclass(frozen=True)
+class TaskFigures:
+    turns: list[Turn]
+    waits_s: Figure  # the sum of the times to the first token after the tool results, so without the first turn's
+    total_s: Figure  # the sum of all the turns, each from its request to its last token
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    server: str
+    replies: str  # what stood for each reply in the later prompts
+    figures: TaskFigures | None = None
+    error: str | None = None  # why there are no figures
+
+
 def summarize(rounds: list[list[Timed]]) -> Figures:
     """Summarizes the repeats of a case. Each round holds the completions that were sent together."""
     everything = list(itertools.chain(*rounds))
@@ -87,8 +119,23 @@ def summarize(rounds: list[list[Timed]]) -> Figures:
     )
 
 
+def summarize_task(rounds: list[list[Timed]]) -> TaskFigures:
+    """Summarizes the repeats of a task. Each round holds its turns in order."""
+    turns, earlier_tokens = [], 0
+    for repeats in zip(*rounds, strict=True):
+        depth = repeats[0].prompt_tokens
+        cached = min((timed.cached_tokens for timed in repeats if timed.cached_tokens is not None), default=None)
+        turns.append(Turn(depth - earlier_tokens, depth, cached, Figure.of([timed.wait_s for timed in repeats])))
+        earlier_tokens = depth + repeats[0].new_tokens
+    return TaskFigures(
+        turns,
+        waits_s=Figure.of([sum(timed.wait_s for timed in task[1:]) for task in rounds]),
+        total_s=Figure.of([sum(timed.ended - timed.sent for timed in task) for task in rounds]),
+    )
+
+
 def _first_token_s(streams: list[Timed]) -> float:
-    return statistics.median(timed.arrivals[0] - timed.sent for timed in streams)
+    return statistics.median(timed.wait_s for timed in streams)
 
 
 def _prefill(streams: list[Timed]) -> float:

@@ -50,11 +50,18 @@ def _time_round(endpoint: Endpoint, depth: int, seeds: list[int], workload: Work
         return pool.map(lambda prompt: time_completion(endpoint, prompt, workload), prompts, chunksize=1)
 
 
-def time_completion(endpoint: Endpoint, prompt: list[int], workload: Workload) -> Timed:
+def time_completion(
+    endpoint: Endpoint, prompt: list[int], workload: Workload, is_fresh: bool = True, with_token_ids: bool = False
+) -> Timed:
+    """Times one reply. If the prompt `is_fresh`, it is an error for the server to have it cached."""
     options: dict[str, Any] = {"max_tokens": workload.new_tokens, "temperature": workload.temperature}
     if workload.top_k is not None:
         options["top_k"] = workload.top_k
+    if with_token_ids:
+        options["return_token_ids"] = True
     arrivals: list[float] = []
+    token_ids: list[int] = []
+    text = ""
     ended, usage = None, None
     sent = time.perf_counter()
     with endpoint.parsing_reply(COMPLETIONS):
@@ -62,15 +69,17 @@ def time_completion(endpoint: Endpoint, prompt: list[int], workload: Workload) -
             now = time.perf_counter()
             usage = chunk.get("usage") or usage
             for choice in chunk["choices"]:
-                if choice.get("text"):  # an empty one may be a heartbeat
+                if choice.get("text") or choice.get("token_ids"):  # an empty one may be a heartbeat
                     arrivals.append(now)
+                    text += choice.get("text") or ""
+                    token_ids += choice.get("token_ids") or []
                 if choice.get("finish_reason"):
                     ended = now
         if usage is None or ended is None:
             raise ServerError(f"{endpoint.label} streamed no usage or no finish_reason; it cannot be measured")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         generated = usage["completion_tokens"]
-    if cached > MAX_CACHED_TOKENS:
+    if is_fresh and (cached or 0) > MAX_CACHED_TOKENS:
         raise ServerError(f"{endpoint.label} had {cached} tokens of a fresh prompt cached; is it named twice?")
     if generated != workload.new_tokens:
         raise ServerError(
@@ -79,4 +88,4 @@ def time_completion(endpoint: Endpoint, prompt: list[int], workload: Workload) -
         )
     if generated > 1 and len(arrivals) < 2:
         raise ServerError(f"{endpoint.label} streamed {generated} tokens in one piece or none; they cannot be timed")
-    return Timed(len(prompt), generated, sent, arrivals or [ended], ended)
+    return Timed(len(prompt), generated, sent, arrivals or [ended], ended, cached, text, token_ids)

@@ -1,4 +1,4 @@
-"""`tidegate bench`. The table goes to standard output, and progress to standard error."""
+"""`tidegate bench`. The tables go to standard output, and progress to standard error."""
 
 import argparse
 import itertools
@@ -15,10 +15,11 @@ from tidegate.cli.remote import add_server_flags, endpoints_from, is_local
 from tidegate.cli.roofline import ceilings_for
 from tidegate.client.chart import chart
 from tidegate.client.endpoint import Endpoint, Json
-from tidegate.client.figures import Case, Ceiling, Result
+from tidegate.client.figures import Case, Ceiling, Result, TaskResult
 from tidegate.client.prompts import PROMPTS
 from tidegate.client.submission import describe_result, describe_server
-from tidegate.client.table import table
+from tidegate.client.table import table, task_tables
+from tidegate.client.task import Replies, Task, measure_task
 from tidegate.client.terminal import printable
 from tidegate.client.timing import Workload, measure
 from tidegate.config.parsers import number
@@ -26,19 +27,25 @@ from tidegate.errors import TidegateError
 from tidegate.kernels.layout import KvType
 from tidegate.planning.presets import presets
 
-DEFAULT_DEPTHS = "512,8192"
+DEFAULT_DEPTHS = (512, 8192)
 MAX_STREAMS = 1024  # Each stream takes a thread and a socket.
+DEPTH_FLAGS = ("streams", "model", "hardware", "chart", "localmaxxing")  # These do not apply to the task.
+REPLY_NOTES: dict[str, str] = {
+    Replies.TOKENIZED_TEXT: "returns no token ids, so its replies were tokenized again, and may have missed its cache",
+    Replies.FILLER: "returns no token ids and has no /tokenize, so each turn also computed filler in place of a reply",
+}
 
 
 def main(arguments: list[str]) -> int:
     given = vars(_parser().parse_args(arguments))
     endpoints, workload = endpoints_from(given), settings_from(Workload, given)
-    cases = [Case(depth, streams) for depth, streams in itertools.product(given["depth"], given["streams"])]
+    cases = _cases(given)
     # Every mistake in the flags is reported before the timing starts, because that takes long.
     ceilings = _ceilings(cases, workload, given)
     for endpoint in endpoints:
         _say(f"{endpoint.label} serves {endpoint.model_entry['id']}")
     submission = _start_submission(endpoints, workload, given) if "localmaxxing" in given else None
+    task = _fit_task(endpoints, given) if "task" in given else None
 
     results: list[Result] = []
     for case in cases:
@@ -48,16 +55,60 @@ def main(arguments: list[str]) -> int:
             if result.error:
                 _say(f"Failed: {result.error}")
 
-    print(table(results))
+    if results:
+        print(table(results), end="\n\n" if task else "\n", flush=True)
+    task_results = _run_task(endpoints, task, workload) if task else []
+
     if "json" in given:
         models = {endpoint.label: endpoint.model_entry["id"] for endpoint in endpoints}
-        heading = {"version": __version__, "models": models, "workload": asdict(workload)}
-        _write(given["json"], json.dumps(heading | {"results": [asdict(result) for result in results]}, indent=2))
+        report: Json = {"version": __version__, "models": models, "workload": asdict(workload)}
+        report["results"] = [asdict(result) for result in results]
+        if task:
+            report["task"] = asdict(task) | {"is_shortened": task.added != Task().added}
+            report["task"]["results"] = [asdict(result) for result in task_results]
+        _write(given["json"], json.dumps(report, indent=2))
     if "chart" in given:
         _write(given["chart"], chart(results))
     if submission and (figures := results[0].figures):
         _write(given["localmaxxing"], json.dumps(submission | describe_result(cases[0], figures, workload), indent=2))
-    return int(any(result.error for result in results))
+    return int(any(result.error for result in results) or any(result.error for result in task_results))
+
+
+def _cases(given: dict[str, Any]) -> list[Case]:
+    if "task_context" in given and "task" not in given:
+        raise TidegateError("--task-context shortens the task; give --task too")
+    if "task" in given and "depth" not in given:
+        if flag := next((flag for flag in DEPTH_FLAGS if flag in given), None):
+            raise TidegateError(f"--{flag} does not apply to the task; leave it out, or give --depth to time both")
+        return []
+    depths, streams = given.get("depth", DEFAULT_DEPTHS), given.get("streams", [1])
+    return list(itertools.starmap(Case, itertools.product(depths, streams)))
+
+
+def _fit_task(endpoints: list[Endpoint], given: dict[str, Any]) -> Task:
+    """Returns the task that fits the shortest context, so that all the servers get the same one."""
+    whole = settings_from(Task, given)
+    contexts = [given.get("task_context"), *(endpoint.context for endpoint in endpoints)]
+    return whole.shortened_to(min(filter(None, contexts), default=whole.context))
+
+
+def _run_task(endpoints: list[Endpoint], task: Task, workload: Workload) -> list[TaskResult]:
+    whole = Task(new_tokens=task.new_tokens)
+    if task != whole:
+        print(
+            f"The task is shortened to fit {task.context:,} tokens of context, since the whole one needs "
+            f"{whole.context:,}. Compare it only with runs of this length.\n",
+            flush=True,
+        )
+    results = measure_task(endpoints, task, workload, _say)
+    for result in results:
+        if result.error:
+            _say(f"Failed: {result.error}")
+    print(task_tables(results))
+    for result in results:
+        if result.figures and result.replies in REPLY_NOTES:
+            print(f"\n{result.server} {REPLY_NOTES[result.replies]}.")
+    return results
 
 
 def _ceilings(cases: list[Case], workload: Workload, given: dict[str, Any]) -> dict[Case, Ceiling]:
@@ -111,22 +162,20 @@ def _parser() -> Parser:
     add(
         "--depth",
         type=_list_of(sequence_length),
-        default=DEFAULT_DEPTHS,
         metavar="N,N",
-        help="the prompt lengths, in tokens (default: %(default)s)",
+        help=f"the prompt lengths, in tokens (default: {','.join(map(str, DEFAULT_DEPTHS))}, or none with --task)",
     )
     add(
         "--streams",
         type=_list_of(number(int, 1, MAX_STREAMS)),
-        default="1",
         metavar="N,N",
-        help="the numbers of concurrent requests (default: %(default)s)",
+        help="the numbers of concurrent requests (default: 1)",
     )
     add(
         "--new-tokens",
         type=number(int, 1),
         metavar="N",
-        help=f"the tokens in each reply (default: {Workload.new_tokens})",
+        help=f"the tokens in each reply (default: {Workload.new_tokens}, or {Task.new_tokens} in the task)",
     )
     add(
         "--warm-ups",
@@ -147,6 +196,20 @@ def _parser() -> Parser:
         help=f"the sampling temperature (default: {Workload.temperature:g})",
     )
     add("--top-k", type=number(int, 1), metavar="N", help="top-k sampling (default: the server's)")
+
+    add = parser.add_argument_group("an agent's task (one conversation, which the prefix cache helps)").add_argument
+    add(
+        "--task",
+        action="store_true",
+        help=f"time a prompt of {Task.first_prompt:,} tokens, and then {len(Task.tool_results)} turns that each add a "
+        f"tool result of {min(Task.tool_results)} to {max(Task.tool_results):,}",
+    )
+    add(
+        "--task-context",
+        type=sequence_length,
+        metavar="N",
+        help=f"shorten the task, which needs {Task().context:,} tokens, to fit N (default: the servers' context)",
+    )
 
     add = parser.add_argument_group(
         "roofline (shows each speed as a percentage of the upper bound from plan)"

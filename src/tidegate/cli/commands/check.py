@@ -77,7 +77,7 @@ def _server_lines(endpoint: Endpoint) -> list[str]:
 
 
 def _recall_tokens(endpoint: Endpoint) -> int:
-    context = endpoint.model_entry.get("max_model_len") or (endpoint.model_entry.get("meta") or {}).get("n_ctx")
+    context = endpoint.context
     return RECALL_TOKENS if context is None else min(RECALL_TOKENS, max(context - 2 * ANSWER_TOKENS, context // 2))
 
 
