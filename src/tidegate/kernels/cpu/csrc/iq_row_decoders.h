@@ -1,56 +1,26 @@
-// This header holds the row decoders of the IQ1, IQ2 and IQ3 formats, whose weights are indices into a grid. The
-// format's scalar `read` finds each group's indices, and SIMD code finds its signs and its scale.
+// This header holds the row decoders of the IQ1, IQ2 and IQ3 formats, whose weights are indices into a grid. They find
+// each group's indices, signs and scale, and grids.h looks the points up.
 #pragma once
 
-#include <numeric>
-
+#include "grids.h"
 #include "row_decoders.h"
 
 namespace tg {
 namespace {
 
-// A grid has at most 8 different magnitudes. This numbers them, and gives each weight of a point a nibble with its
-// number: byte i of the point's word has those of weights i and i + 4. The nibble's top bit is left for the sign.
-// Points of four weights fill only the low nibbles, so those from index 256 on go into the high ones.
-template <const auto& GRID>
-struct PackedGrid {
-  static constexpr int WEIGHTS = sizeof GRID[0], WORDS = WEIGHTS == 8 ? sizeof GRID / 8 : 256;
+typedef u16 HalfVec __attribute__((vector_size(4 * LANES)));
 
-  u32 points[WORDS] = {};
-  u8 codes[16] = {};  // A nibble stands for the weight unit * (codes[nibble] - centre).
-  int unit = 0, centre = 0;
+// Multiplies each half of a lane on its own, which is how AVX2 shifts them by different amounts. Even lanes take their
+// two factors from `even`, and odd lanes from `odd`.
+TG_INLINE WordVec multiply_halves(WordVec lanes, u32 even, u32 odd) {
+  return WordVec(HalfVec(lanes) * HalfVec((lane_numbers() % 2) * (odd - even) + even));
+}
 
-  constexpr PackedGrid() {
-    int magnitudes[8] = {};
-    for (u32 index = 0; index < sizeof GRID / WEIGHTS; ++index) {
-      for (int i = 0; i < WEIGHTS; ++i) {
-        const int magnitude = GRID[index] >> 8 * i & 0xff;
-        u32 number = 0;
-        while (magnitudes[number] != 0 && magnitudes[number] != magnitude) ++number;
-        magnitudes[number] = magnitude;
-        points[index % WORDS] |= number << (8 * (i % 4) + 4 * (i / 4 + index / WORDS));
-      }
-    }
-    for (const int magnitude : magnitudes) unit = std::gcd(unit, magnitude);
-    for (const int magnitude : magnitudes) centre = magnitude / unit > centre ? magnitude / unit : centre;
-    for (int i = 0; i < 8; ++i) {
-      codes[i] = centre + magnitudes[i] / unit;
-      codes[i + 8] = centre - magnitudes[i] / unit;
-    }
-  }
+TG_INLINE WordVec multiply_halves(WordVec lanes, u32 factors) { return multiply_halves(lanes, factors, factors); }
 
-  constexpr Range range() const {
-    return centre < 16 ? Range::FIVE_BITS : centre < 32 ? Range::SIX_BITS : Range::SEVEN_BITS;
-  }
-};
-
-template <const auto& GRID>
-constexpr PackedGrid<GRID> PACKED;
-
-// Byte i of `first` has a group's weights i and i + 4 as its nibbles, and that of `second` has those 8 further on.
-template <Range RANGE>
-TG_INLINE CodeFragment<RANGE> split_nibbles(WordVec first, WordVec second, FloatVec scale, FloatVec offset) {
-  return {{fields<4>(first, 0), fields<4>(first, 4), fields<4>(second, 0), fields<4>(second, 4)}, scale, offset};
+// Both halves of each lane get the byte of its quad of `table` that it names.
+TG_INLINE WordVec byte_in_both_halves(WordVec table, WordVec index) {
+  return shuffle_bytes(table, index * 0x10001 + 0x80008000);
 }
 
 // A group's 16 signs are bytes 0 and `second_byte` of its lane.
@@ -58,117 +28,154 @@ struct Signs {
   WordVec lanes;
   u32 second_byte;
 
-  // Moves the first (`half` 0) or the last 8 signs to the top bits of a packed point's nibbles. Each 16 bits take four
+  // Moves the first (`half` 0) or the last 8 signs to SIGN_BITS, in the order of a point's keys. Each 16 bits take four
   // of them, and a multiplication makes the two shifted copies that put those in place.
-  TG_INLINE WordVec in_nibbles(int half) const {
-    typedef u16 Halves __attribute__((vector_size(4 * LANES)));
-    const WordVec twice = shuffle_bytes(lanes, (lane_numbers() % 4 * 4 + half * second_byte) * 0x10001 + 0x80008000);
-    return WordVec(Halves(twice & 0x00cc0033) * Halves(WordVec{} + 0x01020408)) & 0x88 * EACH_BYTE;
+  TG_INLINE WordVec in_keys(int half) const {
+    const WordVec twice = byte_in_both_halves(lanes, lane_numbers() % 4 * 4 + half * second_byte);
+    return multiply_halves(twice & 0x00cc0033, 0x00810204) & SIGN_BITS;
   }
 };
-
-// Each lane gets the entry of `table` at `index(group)`. This uses plain loads, because a gather instruction is slower
-// on AMD, and inserts them one by one, for which GCC needs fewer registers than for a list of four.
-template <class Index>
-TG_INLINE WordVec gather(const u32* table, int part, Index index) {
-  return join([&](u32 quad) TG_LAMBDA {
-    const u32 first = part * LANES + 4 * quad;
-    Quad entries = {table[index(first)]};
-    TG_UNROLL
-    for (int i = 1; i < 4; ++i) entries[i] = table[index(first + i)];
-    return entries;
-  });
-}
-
-// Each lane gets the point that index `which` of its group names.
-template <class Format>
-TG_INLINE WordVec gather_points(const u32* points, const u8* block, int part, int which) {
-  return gather(points, part,
-                [&](u32 group) TG_LAMBDA { return Format::read({block, 1, 256}, 0, 16 * group).indices[which]; });
-}
-
-template <class Format, const auto& GRID>
-struct GridDecoder : CodeDecoder<PACKED<GRID>.range(), Format::BLOCK_BYTES> {
-  using GridDecoder::DecoderBase::DecoderBase;
-  using Fragment = CodeFragment<PACKED<GRID>.range()>;
-
-  // `points(half)` returns the packed magnitudes of the first (`half` 0) or the last 8 weights of each group.
-  template <class Magnitudes>
-  static TG_INLINE Fragment signed_fragment(Magnitudes points, Signs signs, FloatVec scale) {
-    constexpr const PackedGrid<GRID>& grid = PACKED<GRID>;
-    const auto nibbles = [&](int half) TG_LAMBDA { return points(half) | signs.in_nibbles(half); };
-    return looked_up(load<Four<u32>>(grid.codes),
-                     split_nibbles<grid.range()>(nibbles(0), nibbles(1), float(grid.unit) * scale,
-                                                 -float(grid.unit * grid.centre) * scale));
-  }
-
-  static TG_INLINE Fragment signed_fragment(const u8* block, int part, Signs signs, FloatVec scale) {
-    constexpr const u32* TABLE = PACKED<GRID>.points;
-    const auto point = [&](int which) TG_LAMBDA { return gather_points<Format>(TABLE, block, part, which); };
-    const auto points = [&](int half) TG_LAMBDA {
-      return PACKED<GRID>.WEIGHTS == 8 ? point(half) : point(2 * half) | point(2 * half + 1) << 4;
-    };
-    return signed_fragment(points, signs, scale);
-  }
-};
-
-// Each half of a lane holds 7 signs, and gets the eighth that makes their number even.
-TG_INLINE Signs with_parities(WordVec signs) {
-  const WordVec is_odd = repeat(Quad{0x00808000, 0x80000080, 0x80000080, 0x00808000});
-  return {signs | shuffle_bytes(is_odd, (signs ^ signs >> 4) & 0x000f000f), 2};
-}
-
-// Takes a group's signs from the word of four 7-bit sign sets that two groups share.
-TG_INLINE Signs shared_signs(WordVec extras, int part) {
-  const WordVec signs = extras >> 14 * (groups_of(part) % 2);
-  return with_parities((signs & 0x7f) | (signs << 9 & 0x007f0000));
-}
 
 TG_INLINE Signs plain_signs(const u8* signs, int part) { return {load_u16s(signs + 2 * LANES * part), 1}; }
 
-TG_INLINE FloatVec odd_scales(WordVec nibbles) { return to_float_vec(IntVec(2 * (nibbles & 15) + 1)); }
+// Each half of a lane has 7 signs as its top bits, and gets the eighth that makes their number even.
+TG_INLINE Signs with_parities(WordVec halves) {
+  const HalfVec signs = HalfVec(halves) >> 9;
+  const WordVec is_odd = repeat(Quad{0x00808000, 0x80000080, 0x80000080, 0x00808000});
+  return {WordVec(signs) | shuffle_bytes(is_odd, low_nibbles(WordVec(signs ^ signs >> 4))), 2};
+}
 
-// Each lane gets its group's nibble from the 8 bytes before `end`, under bits that are arbitrary.
+// Takes a group's signs from the word of four 7-bit sign sets that two groups share, and that both their lanes hold.
+TG_INLINE Signs shared_signs(WordVec extras) {
+  const WordVec around = shuffle_bytes(extras, repeat(Quad{0x01000100, 0x03020201, 0x09080908, 0x0b0a0a09}));
+  return with_parities(multiply_halves(around, 0x00040200, 0x00100008));
+}
+
+// The scales within a block are odd numbers. `doubled` holds all their bits but the lowest, which is arbitrary.
+TG_INLINE FloatVec odd_scales(WordVec doubled) { return to_float_vec(IntVec(doubled | 1)); }
+
+// Each lane gets its group's nibble from the 8 bytes before `end`, at bit PLACE and between bits that are arbitrary.
+template <int PLACE>
 TG_INLINE WordVec group_nibbles(const u8* end, int part) {
   const WordVec group = groups_of(part);
-  return bytes_by_lane(load<Quad>(end - 16), 8 + group / 2) >> 4 * (group % 2);
+  const WordVec second_bytes = shuffle_bytes(repeat(load<Quad>(end - 16)), (8 + group / 2) * 0x100 + 0x80800080);
+  return second_bytes >> (8 - PLACE + 4 * (group % 2));
 }
 
-// A lane's top bit in `is_lowered` says whether its first or its second point is lowered. That becomes bit 2 of the
-// point's nibbles, and a table gives what `ternary_codes` computes.
+// Unpacks two points of 8 keys for each group.
+template <Range RANGE>
+TG_INLINE CodeFragment<RANGE> from_keys(Four<u32> codes, WordVec first, WordVec second, FloatVec scale, float centre) {
+  return looked_up<RANGE>(codes,
+                          {{low_nibbles(first), low_nibbles(first >> 4), low_nibbles(second), low_nibbles(second >> 4)},
+                           scale,
+                           -centre * scale});
+}
+
+// This is the base of the IQ2 and IQ3 decoders. The scales that they pass include UNIT.
+template <class Format, const auto& GRID>
+struct GridDecoder : CodeDecoder<PACKED<GRID>.range(), Format::BLOCK_BYTES> {
+  using GridDecoder::DecoderBase::DecoderBase;
+  static constexpr Range RANGE = PACKED<GRID>.range();
+  static constexpr const u32* POINTS = PACKED<GRID>.words;
+  static constexpr float UNIT = PACKED<GRID>.unit, CENTRE = PACKED<GRID>.centre;
+
+  static TG_INLINE CodeFragment<RANGE> signed_fragment(PointVecs<2> points, Signs signs, FloatVec scale) {
+    return from_keys<RANGE>(load<Four<u32>>(PACKED<GRID>.codes), points.at[0] | signs.in_keys(0),
+                            points.at[1] | signs.in_keys(1), scale, CENTRE);
+  }
+
+  static TG_INLINE CodeFragment<RANGE> signed_fragment(PointVecs<4> points, Signs signs, FloatVec scale) {
+    const auto keys = [&](int i) TG_LAMBDA { return points.at[i] | low_nibbles(signs.in_keys(i / 2) >> 4 * (i % 2)); };
+    return looked_up<RANGE>(load<Four<u32>>(PACKED<GRID>.codes),
+                            {{keys(0), keys(1), keys(2), keys(3)}, scale, -CENTRE * scale});
+  }
+};
+
+// Some formats store the high bits of their indices apart from the low bytes. This puts them together with SIMD code,
+// for many steps at a time, because a look-up would wait for an index that has only just been stored.
+// `RowDecoder<Format>::indices` returns a group's two indices as the halves of its lane.
+template <class Format, class Base>
+struct SplitIndexDecoder : Base {
+  static constexpr u64 STEPS_AHEAD = 16;
+
+  u64 steps;
+  WordVec joined[STEPS_AHEAD][Base::PARTS];
+
+  TG_INLINE SplitIndexDecoder(Matrix m, int row) : Base(m, row), steps(m.columns / Base::STEP_COLUMNS) {}
+
+  TG_INLINE void prepare(u64 step) {
+    Base::prepare(step);
+    if (step % STEPS_AHEAD != 0) return;
+    const u64 count = steps - step < STEPS_AHEAD ? steps - step : STEPS_AHEAD;
+#pragma GCC unroll 1
+    for (u64 ahead = 0; ahead < count; ++ahead) {
+      TG_UNROLL
+      for (int part = 0; part < Base::PARTS; ++part) {
+        joined[ahead][part] = RowDecoder<Format>::indices(this->bytes_at(step + ahead), part);
+      }
+    }
+  }
+
+  TG_INLINE PointVecs<2> points(const u32* table, u64 step, int part) const {
+    const u8* pairs = reinterpret_cast<const u8*>(&joined[step % STEPS_AHEAD][part]);
+    return gather<2, 0xffff>(table, [&](u32 lane) TG_LAMBDA { return load<u32>(pairs + 4 * lane); });
+  }
+};
+
+TG_INLINE WordVec low_index_bytes(const u8* bytes, int part) { return load_u8s_as_halves(bytes + 2 * LANES * part); }
+
 template <class Format>
-TG_INLINE CodeFragment<Range::FIVE_BITS> ternary_fragment(const u8* block, int part, const WordVec (&is_lowered)[2],
-                                                          FloatVec scale) {
-  const auto nibbles = [&](int half) TG_LAMBDA {
-    return gather_points<Format>(IQ1_GRID, block, part, half) |
-           (WordVec(IntVec(is_lowered[half]) >> 31) & 0x44 * EACH_BYTE);
-  };
-  const Four<u32> codes = {{ternary_codes(0x020100u, 0, 0u), ternary_codes(0x020100u, 0, 1u)}};
-  return looked_up(codes, split_nibbles<Range::FIVE_BITS>(nibbles(0), nibbles(1), scale, -16.0f * scale));
-}
+struct TernaryDecoder : SplitIndexDecoder<Format, CodeDecoder<Range::FIVE_BITS, Format::BLOCK_BYTES>> {
+  using TernaryDecoder::SplitIndexDecoder::SplitIndexDecoder;
 
-template <>
-struct RowDecoder<IQ1_S> : CodeDecoder<Range::FIVE_BITS, IQ1_S::BLOCK_BYTES> {
-  using DecoderBase::DecoderBase;
-
-  TG_INLINE Fragment fragment(u64 step, int part) const {
-    const u8* block = bytes_at(step);
-    const WordVec extras = halves_by_lane(load<Quad>(block + 34), groups_of(part) / 2);
-    const FloatVec scale = repeat_f16(block) * 0.125f * odd_scales(extras >> 12 & 7);
-    return ternary_fragment<IQ1_S>(block, part, {extras << 16, extras << 16}, scale);
+  // A lane's top bit in `is_lowered` says whether its first or its second point is lowered. That becomes SIGN_BIT of
+  // the point's keys, and a table gives what `ternary_codes` computes.
+  TG_INLINE CodeFragment<Range::FIVE_BITS> ternary_fragment(u64 step, int part, PointVecs<2> is_lowered,
+                                                            FloatVec scale) const {
+    const PointVecs<2> points = this->points(IQ1_GRID, step, part);
+    const auto keys = [&](int i) TG_LAMBDA {
+      return points.at[i] | (WordVec(IntVec(is_lowered.at[i]) >> 31) & SIGN_BITS);
+    };
+    const Four<u32> codes = {{ternary_codes(0x020100u, 0, 0u), ternary_codes(0x020100u, 0, 1u)}};
+    return from_keys<Range::FIVE_BITS>(codes, keys(0), keys(1), scale, 16.0f);
   }
 };
 
 template <>
-struct RowDecoder<IQ1_M> : CodeDecoder<Range::FIVE_BITS, IQ1_M::BLOCK_BYTES> {
-  using DecoderBase::DecoderBase;
+struct RowDecoder<IQ1_S> : TernaryDecoder<IQ1_S> {
+  using TernaryDecoder::TernaryDecoder;
+
+  // Both halves of a lane get the 16 bits that its group shares with a neighbour.
+  static TG_INLINE WordVec shared_bits(const u8* block, int part) {
+    return shuffle_bytes(repeat(load<Quad>(block + 34)), groups_of(part) / 2 * 2 * EACH_BYTE + 0x01000100);
+  }
+
+  static TG_INLINE WordVec indices(const u8* block, int part) {
+    const WordVec high = multiply_halves(shared_bits(block, part) >> lane_numbers() % 2, 0x00200100, 0x00010008);
+    return low_index_bytes(block + 2, part) | (high & 0x07000700);
+  }
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
-    const WordVec group = groups_of(part), high = WordVec(load_i8s(block + 32 + part * LANES));
-    const WordVec scales = halves_by_lane(load<Quad>(block + 40), 4 + group / 4) >> 3 * (group % 4);
-    const FloatVec scale = IQ1_M::scale_unit(block) * odd_scales(scales & 7);
-    return ternary_fragment<IQ1_M>(block, part, {high << 28, high}, scale);
+    const WordVec shared = shared_bits(block, part);
+    return ternary_fragment(step, part, {shared, shared}, repeat_f16(block) * 0.125f * odd_scales(shared >> 11 & 14));
+  }
+};
+
+template <>
+struct RowDecoder<IQ1_M> : TernaryDecoder<IQ1_M> {
+  using TernaryDecoder::TernaryDecoder;
+
+  static TG_INLINE WordVec indices(const u8* block, int part) {
+    const WordVec nibbles = byte_in_both_halves(repeat(load<Quad>(block + 32)), groups_of(part));
+    return low_index_bytes(block, part) | (multiply_halves(nibbles, 0x00100100) & 0x07000700);
+  }
+
+  TG_INLINE Fragment fragment(u64 step, int part) const {
+    const u8* block = bytes_at(step);
+    const WordVec group = groups_of(part), nibbles = WordVec(load_i8s(block + 32 + part * LANES));
+    const WordVec scales = halves_by_lane(load<Quad>(block + 40), 4 + group / 4) << 1 >> 3 * (group % 4);
+    return ternary_fragment(step, part, {nibbles << 28, nibbles}, IQ1_M::scale_unit(block) * odd_scales(scales & 14));
   }
 };
 
@@ -177,11 +184,11 @@ struct RowDecoder<IQ2_XXS> : GridDecoder<IQ2_XXS, IQ2_XXS_GRID> {
   using GridDecoder::GridDecoder;
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
-    const u8* block = bytes_at(step);
-    const WordVec sub_blocks = load<WordVec>(block + 2 + 4 * LANES * part);
-    const WordVec extras = shuffle_bytes(sub_blocks, (lane_numbers() & 2) * 4 * EACH_BYTE + 0x07060504);
-    return signed_fragment(block, part, shared_signs(extras, part),
-                           repeat_f16(block) * 0.125f * odd_scales(extras >> 28));
+    const u8 *block = bytes_at(step), *sub_blocks = block + 2 + 4 * LANES * part;
+    const WordVec words = load<WordVec>(sub_blocks), extras = pick_lanes<1, 1, 3, 3>(words, words);
+    const auto indices = [&](u32 lane) TG_LAMBDA { return load<u16>(sub_blocks + 8 * (lane / 2) + 2 * (lane % 2)); };
+    return signed_fragment(gather<2, 0xff>(POINTS, indices), shared_signs(extras),
+                           repeat_f16(block) * (UNIT / 8) * odd_scales(extras >> 27));
   }
 };
 
@@ -190,21 +197,26 @@ struct RowDecoder<IQ2_XS> : GridDecoder<IQ2_XS, IQ2_XS_GRID> {
   using GridDecoder::GridDecoder;
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
-    const u8* block = bytes_at(step);
-    const Signs signs = with_parities(load<WordVec>(block + 2 + 4 * LANES * part) >> 9 & 0x007f007f);
-    return signed_fragment(block, part, signs,
-                           repeat_f16(block) * 0.125f * odd_scales(group_nibbles(block + 74, part)));
+    const u8 *block = bytes_at(step), *pairs = block + 2 + 4 * LANES * part;
+    const auto indices = [&](u32 lane) TG_LAMBDA { return load<u32>(pairs + 4 * lane) & 0x01ff01ff; };
+    return signed_fragment(gather<2, 0xffff>(POINTS, indices), with_parities(load<WordVec>(pairs)),
+                           repeat_f16(block) * (UNIT / 8) * odd_scales(group_nibbles<1>(block + 74, part) & 30));
   }
 };
 
 template <>
-struct RowDecoder<IQ2_S> : GridDecoder<IQ2_S, IQ2_S_GRID> {
-  using GridDecoder::GridDecoder;
+struct RowDecoder<IQ2_S> : SplitIndexDecoder<IQ2_S, GridDecoder<IQ2_S, IQ2_S_GRID>> {
+  using SplitIndexDecoder::SplitIndexDecoder;
+
+  static TG_INLINE WordVec indices(const u8* block, int part) {
+    const WordVec high = byte_in_both_halves(repeat(load<Quad>(block + 66)), groups_of(part) / 2);
+    return low_index_bytes(block + 2, part) | (multiply_halves(high, 0x00400100, 0x00040010) & 0x03000300);
+  }
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
-    const FloatVec scale = repeat_f16(block) * 0.125f * odd_scales(group_nibbles(block + 82, part));
-    return signed_fragment(block, part, plain_signs(block + 34, part), scale);
+    return signed_fragment(points(POINTS, step, part), plain_signs(block + 34, part),
+                           repeat_f16(block) * (UNIT / 8) * odd_scales(group_nibbles<1>(block + 82, part) & 30));
   }
 };
 
@@ -216,8 +228,8 @@ struct RowDecoder<IQ3_XXS> : GridDecoder<IQ3_XXS, IQ3_XXS_GRID> {
     const u8* block = bytes_at(step);
     const WordVec nearby = load_quarters(part, [&](u32 quarter) TG_LAMBDA { return block + 66 + 16 * (quarter / 2); });
     const WordVec extras = shuffle_bytes(nearby, groups_of(part) / 2 % 4 * 4 * EACH_BYTE + 0x03020100);
-    return signed_fragment(block, part, shared_signs(extras, part),
-                           repeat_f16(block) * 0.25f * odd_scales(extras >> 28));
+    return signed_fragment(short_points<IQ3_XXS_GRID>(block + 2 + 4 * LANES * part), shared_signs(extras),
+                           repeat_f16(block) * (UNIT / 4) * odd_scales(extras >> 27));
   }
 };
 
@@ -227,15 +239,9 @@ struct RowDecoder<IQ3_S> : GridDecoder<IQ3_S, IQ3_S_GRID> {
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
-    const FloatVec scale = repeat_f16(block) * odd_scales(load<u32>(block + 106) >> 4 * (groups_of(part) / 2));
-    // An index's low byte fetches both points that it may mean, and its ninth bit picks their low or high nibbles.
-    const WordVec ninth_bits = group_nibbles(block + 74, part) << 2;
-    const auto point = [&](int which) TG_LAMBDA {
-      const auto low_byte = [&](u32 group) TG_LAMBDA { return block[2 + 4 * group + which]; };
-      return fields<4>(gather(PACKED<IQ3_S_GRID>.points, part, low_byte) >> (ninth_bits >> which & 4), 0);
-    };
-    const auto points = [&](int half) TG_LAMBDA { return point(2 * half) | point(2 * half + 1) << 4; };
-    return signed_fragment(points, plain_signs(block + 74, part), scale);
+    const WordVec scales = load<u32>(block + 106) >> 4 * (groups_of(part) / 2) << 1;
+    return signed_fragment(short_points<IQ3_S_GRID>(block + 2 + 4 * LANES * part, group_nibbles<0>(block + 74, part)),
+                           plain_signs(block + 74, part), repeat_f16(block) * UNIT * odd_scales(scales & 30));
   }
 };
 

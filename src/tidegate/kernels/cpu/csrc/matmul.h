@@ -48,10 +48,10 @@ TG_NOINLINE void gemv(const Matmul& matmul, int first_row, int end_row) {
   const typename Fragment::Activations* x[TOKENS];
   for (int token = 0; token < TOKENS; ++token) x[token] = Fragment::activations(matmul.inputs[token]);
   for (int row = first_row; row < end_row; ++row) {
-    const Decoder decoder(weights, row);
+    Decoder decoder(weights, row);
     FloatVec sums[MAX_GEMV_TOKENS] = {};
     for (u64 step = 0; step < steps; ++step) {
-      decoder.prefetch(step);
+      decoder.prepare(step);
       TG_UNROLL
       for (int part = 0; part < Decoder::PARTS; ++part) {
         const Fragment fragment = decoder.fragment(step, part);
@@ -164,9 +164,9 @@ void unpack_row(Matrix weights, int row, FragmentOf<Format>* __restrict fragment
   constexpr u32 COLUMNS = FragmentOf<Format>::COLUMNS;
   const u32 columns = weights.columns, steps = USES_DECODER<Format> ? columns / Decoder::STEP_COLUMNS : 0;
   if constexpr (USES_DECODER<Format>) {
-    const Decoder decoder(weights, row);
+    Decoder decoder(weights, row);
     for (u64 step = 0; step < steps; ++step) {
-      decoder.prefetch(step);
+      decoder.prepare(step);
       TG_UNROLL
       for (int part = 0; part < Decoder::PARTS; ++part) {
         fragments[step * Decoder::PARTS + part] = decoder.fragment(step, part);

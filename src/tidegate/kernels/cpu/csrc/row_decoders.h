@@ -29,8 +29,9 @@ struct DecoderBase {
   TG_INLINE DecoderBase(Matrix m, int row) : start(m.data + row * row_bytes(m)) {}
   TG_INLINE const u8* bytes_at(u64 step) const { return start + step * BYTES; }
 
-  // This prefetches into the L2 cache, which can wait for more lines at once than the L1.
-  TG_INLINE void prefetch(u64 step) const {
+  // This is called before each step's fragments. It prefetches into the L2 cache, which can wait for more lines at once
+  // than the L1.
+  TG_INLINE void prepare(u64 step) const {
     TG_UNROLL
     for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(bytes_at(step) + PREFETCH_BYTES + line, 0, 2);
   }

@@ -30,8 +30,13 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return bytes; }  // The shuffle ignores bits 4 to 6.
+
 TG_INLINE IntVec load_i8s(const u8* source) {
   return IntVec(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<i64>(source))));
+}
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) {
+  return WordVec(_mm256_cvtepu8_epi16(__m128i(load<Quad>(source))));
 }
 TG_INLINE WordVec load_u16s(const u8* source) { return WordVec(_mm256_cvtepu16_epi32(__m128i(load<Quad>(source)))); }
 TG_INLINE FloatVec load_f16s(const u8* source) { return _mm256_cvtph_ps(__m128i(load<Quad>(source))); }

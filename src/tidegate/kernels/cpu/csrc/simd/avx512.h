@@ -40,10 +40,28 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return bytes; }  // The shuffle ignores bits 4 to 6.
+
+// Each half of a lane is replaced by the entry of `table` that it names. Only AVX-512 has this. A permute searches 64
+// entries, and the higher bits of the index choose among the permutes.
+template <int ENTRIES>
+TG_INLINE WordVec look_up_halves(const u16* table, WordVec indices) {
+  if constexpr (ENTRIES == 64) {
+    const __m512i first = _mm512_loadu_si512(table), second = _mm512_loadu_si512(table + 32);
+    return WordVec(_mm512_permutex2var_epi16(first, __m512i(indices), second));
+  } else {
+    constexpr int HALF = ENTRIES / 2;
+    const __mmask32 is_later = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(HALF));
+    const WordVec earlier = look_up_halves<HALF>(table, indices), later = look_up_halves<HALF>(table + HALF, indices);
+    return WordVec(_mm512_mask_blend_epi16(is_later, __m512i(earlier), __m512i(later)));
+  }
+}
+
 TG_INLINE __m256i load_32_bytes(const u8* source) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
 }
 TG_INLINE IntVec load_i8s(const u8* source) { return IntVec(_mm512_cvtepi8_epi32(__m128i(load<Quad>(source)))); }
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) { return WordVec(_mm512_cvtepu8_epi16(load_32_bytes(source))); }
 TG_INLINE WordVec load_u16s(const u8* source) { return WordVec(_mm512_cvtepu16_epi32(load_32_bytes(source))); }
 TG_INLINE FloatVec load_f16s(const u8* source) { return _mm512_cvtph_ps(load_32_bytes(source)); }
 TG_INLINE FloatVec floats_from_f16(WordVec halves) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(halves))); }

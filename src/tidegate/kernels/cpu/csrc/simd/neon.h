@@ -30,10 +30,13 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 }
 
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return fields<4>(bytes, 0); }
+
 TG_INLINE IntVec load_i8s(const u8* source) {
   return IntVec(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<u32>(source))))));
 }
 
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) { return WordVec(vmovl_u8(load<uint8x8_t>(source))); }
 TG_INLINE WordVec load_u16s(const u8* source) { return WordVec(vmovl_u16(load<uint16x4_t>(source))); }
 TG_INLINE FloatVec load_f16s(const u8* source) { return FloatVec(vcvt_f32_f16(load<float16x4_t>(source))); }
 

@@ -43,6 +43,9 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(result);
 }
 
+// Makes the low nibbles of bytes under 128 fit to be the indices of `shuffle_bytes`, which is their only use.
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return fields<4>(bytes, 0); }
+
 // These load LANES values, and widen each to a lane.
 TG_INLINE IntVec load_i8s(const u8* source) {
   return IntVec{i8(source[0]), i8(source[1]), i8(source[2]), i8(source[3])};
@@ -50,6 +53,11 @@ TG_INLINE IntVec load_i8s(const u8* source) {
 
 TG_INLINE WordVec load_u16s(const u8* source) {
   return WordVec{load<u16>(source), load<u16>(source + 2), load<u16>(source + 4), load<u16>(source + 6)};
+}
+
+// Loads 2 * LANES bytes, and widens each to half a lane.
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) {
+  return zip_low_bytes(WordVec{load<u32>(source), load<u32>(source + 4)}, WordVec{});
 }
 
 // Each lane holds an fp16, zero-extended.
