@@ -86,6 +86,28 @@ struct FloatFragment {
   }
 };
 
+// These floats are still to be multiplied by their common scale.
+struct ScaledFragment {
+  static constexpr int VECTORS = 4, COLUMNS = VECTORS * LANES;
+  static constexpr int TILE_ROWS = REGISTERS / 16, PANEL_ROWS = MAX_PANEL_ROWS;
+
+  FloatVec values[VECTORS], scale;
+
+  struct Activations {
+    float values[VECTORS][LANES];
+  };
+  static TG_INLINE const Activations* activations(const Input& input) {
+    return reinterpret_cast<const Activations*>(input.values);
+  }
+
+  TG_INLINE FloatVec accumulate(FloatVec sums, const Activations& x) const {
+    FloatVec products = values[0] * load_floats(x.values[0]);
+    TG_UNROLL
+    for (int i = 1; i < VECTORS; ++i) products += values[i] * load_floats(x.values[i]);
+    return sums + scale * products;
+  }
+};
+
 TG_INLINE Q8Activations quantize_fragment(const float* values) {
   const u8* bytes = reinterpret_cast<const u8*>(values);
   WordVec by_lane[4][4];  // Entry [i / 4][i % 4] holds activation i of every group.

@@ -1,11 +1,13 @@
-// This header multiplies rows of weights with tokens, on one thread. For a few tokens, the GEMV multiplies each
-// fragment as soon as it is unpacked. For more, the GEMM unpacks a panel of rows once, and multiplies it in register
-// tiles with code that knows no format. Both prefetch while they compute, so that the time for memory and for
-// arithmetic overlap.
+// This header multiplies rows of weights with tokens, on one thread. For codes and a few tokens, the GEMV multiplies
+// each fragment as soon as it is unpacked. Otherwise the GEMM multiplies a panel of rows in register tiles. Both
+// prefetch while they compute, so that the time for memory and for arithmetic overlap.
 #pragma once
 
+#include <array>
 #include <type_traits>
+#include <utility>
 
+#include "float_row_decoders.h"
 #include "iq_row_decoders.h"
 #include "row_decoders.h"
 
@@ -16,6 +18,10 @@ static_assert(MAX_GEMV_TOKENS == 4, "`totals` sums the accumulators of four toke
 
 // A tile multiplies this much of each token's activations at a time, so that they stay in an L1 cache of 32 KiB.
 constexpr u64 COLUMN_BLOCK_BYTES = 4608;
+
+// A single pass is bound by memory, and a thread's last panel prefetches rows that another thread multiplies. A small
+// panel wastes less bandwidth on that.
+constexpr int ONE_PASS_ROWS = 6;
 
 template <class Format>
 constexpr bool HAS_CODES = std::is_same_v<decltype(plain(GroupOf<Format>{})), Codes>;
@@ -28,7 +34,7 @@ template <class Format>
 constexpr bool USES_DECODER = SHUFFLES_ARE_FAST || !HAS_CODES<Format>;
 
 TG_INLINE int smaller(int a, int b) { return a < b ? a : b; }
-TG_INLINE int pieces(int count, int size) { return (count + size - 1) / size; }
+constexpr int pieces(int count, int size) { return (count + size - 1) / size; }
 
 // Calls `function` with `count`, from 1 to LIMIT, as a compile-time constant.
 template <int LIMIT = MAX_GEMV_TOKENS, class Function>
@@ -69,52 +75,89 @@ TG_NOINLINE void gemv(const Matmul& matmul, int first_row, int end_row) {
   }
 }
 
-// A panel is up to Fragment::PANEL_ROWS unpacked rows, each of `length` fragments.
+// A panel is up to Fragment::PANEL_ROWS rows that are multiplied together. `decoder(i)` reads its i-th row, in `steps`
+// steps, and a tile prefetches PREFETCHES lines at each step.
+//
+// This panel's rows have been unpacked into scratch memory, so the code that multiplies it knows no format.
 template <class Fragment>
-struct Panel {
-  static_assert(Fragment::PANEL_ROWS % Fragment::TILE_ROWS == 0 && Fragment::PANEL_ROWS <= MAX_PANEL_ROWS);
-  static constexpr int BLOCK_LENGTH = COLUMN_BLOCK_BYTES / sizeof(typename Fragment::Activations);
+struct UnpackedPanel {
+  struct Decoder {
+    static constexpr int PARTS = 1;
+
+    const Fragment* fragments;
+
+    TG_INLINE Fragment fragment(u64 step, int) const { return fragments[step]; }
+  };
+
+  // This suffices for a byte a weight over two passes.
+  static constexpr int PREFETCHES = pieces(Fragment::TILE_ROWS * Fragment::COLUMNS, 2 * 64);
 
   Fragment* fragments;
-  int length, first_row, rows;
+  int steps, first_row, rows;
 
-  TG_INLINE Fragment* row(int index) const { return fragments + u64(index) * length; }
+  TG_INLINE Fragment* row(int index) const { return fragments + u64(index) * steps; }
+  TG_INLINE Decoder decoder(int index) const { return {row(index)}; }
 };
 
-// This brings the next panel's weights into the L2 cache, in equal portions throughout the work on this panel.
+// This panel's rows are read where they are stored. For floats, widening them in each pass costs less than a copy.
+template <class StoredDecoder>
+struct StoredPanel {
+  using Decoder = StoredDecoder;
+  static constexpr int PREFETCHES = Decoder::Fragment::TILE_ROWS * Decoder::STEP_BYTES / 64;
+
+  Matrix weights;
+  int steps, first_row, rows;
+
+  TG_INLINE Decoder decoder(int index) const { return Decoder(weights, first_row + index); }
+};
+
+// This brings the next panel's weights into the L2 cache, evenly throughout the passes over this one, because a burst
+// of prefetches stalls the arithmetic. It asks for a line several times, if `stride` is small, rather than branch.
 struct Prefetcher {
   const u8* next;
-  int lines_left, portion;
+  u64 stride;
 
-  TG_INLINE void advance(int portions) {
-    const int lines = smaller(portions * portion, lines_left);
-    for (int line = 0; line < lines; ++line) __builtin_prefetch(next + 64 * line, 0, 2);
-    next += 64 * lines;
-    lines_left -= lines;
+  TG_INLINE void advance() {
+    __builtin_prefetch(next, 0, 2);
+    next += stride;
   }
 };
 
+// The last tile's spare rows repeat the panel's last row.
+template <class Panel, int... ROW>
+TG_INLINE auto tile_decoders(const Panel& panel, int first, std::integer_sequence<int, ROW...>) {
+  return std::array{panel.decoder(smaller(first + ROW, panel.rows - 1))...};
+}
+
 // Multiplies the whole panel with TOKENS tokens, in register tiles of Fragment::TILE_ROWS rows.
-template <class Fragment, int TOKENS>
-TG_NOINLINE void gemm_pass(Panel<Fragment> panel, const Input* inputs, float* const* outputs, Prefetcher& prefetcher) {
-  constexpr int ROWS = Fragment::TILE_ROWS;
-  const typename Fragment::Activations* x[TOKENS];
+template <class Fragment, int TOKENS, class Panel>
+TG_NOINLINE void gemm_pass(Panel panel, const Input* inputs, float* const* outputs, Prefetcher prefetcher) {
+  using Activations = typename Fragment::Activations;
+  constexpr int ROWS = Fragment::TILE_ROWS, PARTS = Panel::Decoder::PARTS;
+  constexpr int BLOCK_STEPS = COLUMN_BLOCK_BYTES / (PARTS * sizeof(Activations));
+  static_assert(Fragment::PANEL_ROWS % ROWS == 0 && Fragment::PANEL_ROWS <= MAX_PANEL_ROWS);
+  const Activations* x[TOKENS];
   for (int token = 0; token < TOKENS; ++token) x[token] = Fragment::activations(inputs[token]);
   FloatQuad results[Fragment::PANEL_ROWS] = {};
-  for (int begin = 0; begin < panel.length; begin += panel.BLOCK_LENGTH) {
-    const u64 end = smaller(begin + panel.BLOCK_LENGTH, panel.length);
+  for (int begin = 0; begin < panel.steps; begin += BLOCK_STEPS) {
+    const u64 end = smaller(begin + BLOCK_STEPS, panel.steps);
     for (int first = 0; first < panel.rows; first += ROWS) {
-      prefetcher.advance(ROWS);
+      const auto decoders = tile_decoders(panel, first, std::make_integer_sequence<int, ROWS>{});
       FloatVec sums[ROWS][MAX_GEMV_TOKENS] = {};
-      for (u64 index = begin; index < end; ++index) {
-        Fragment fragments[ROWS];
+      for (u64 step = begin; step < end; ++step) {
         TG_UNROLL
-        for (int row = 0; row < ROWS; ++row) fragments[row] = panel.row(first + row)[index];
+        for (int line = 0; line < Panel::PREFETCHES; ++line) prefetcher.advance();
         TG_UNROLL
-        for (int token = 0; token < TOKENS; ++token) {
+        for (int part = 0; part < PARTS; ++part) {
+          Fragment fragments[ROWS];
           TG_UNROLL
-          for (int row = 0; row < ROWS; ++row) {
-            sums[row][token] = fragments[row].accumulate(sums[row][token], x[token][index]);
+          for (int row = 0; row < ROWS; ++row) fragments[row] = decoders[row].fragment(step, part);
+          TG_UNROLL
+          for (int token = 0; token < TOKENS; ++token) {
+            TG_UNROLL
+            for (int row = 0; row < ROWS; ++row) {
+              sums[row][token] = fragments[row].accumulate(sums[row][token], x[token][step * PARTS + part]);
+            }
           }
         }
       }
@@ -128,33 +171,43 @@ TG_NOINLINE void gemm_pass(Panel<Fragment> panel, const Input* inputs, float* co
   }
 }
 
-// The rows of the weights lie `row_bytes` apart.
+// Multiplies a panel with all the tokens. The rows of the weights lie `row_bytes` apart.
+template <class Fragment, class Panel>
+TG_INLINE void gemm_passes(const Matmul& matmul, const Panel& panel, u64 row_bytes) {
+  const int passes = pieces(matmul.tokens, MAX_GEMV_TOKENS);
+  const u64 row_prefetches = Panel::PREFETCHES * panel.steps;  // A tile makes so many along its rows.
+  const u64 stride = smaller(64, pieces(Fragment::TILE_ROWS * row_bytes, passes * row_prefetches));
+  Prefetcher prefetcher = {matmul.weights.data + (panel.first_row + panel.rows) * row_bytes, stride};
+  for (int pass = 0; pass < passes; ++pass) {
+    // The passes share the tokens evenly, because a pass with one token is bound by loading the panel.
+    const int token = matmul.tokens * pass / passes;
+    with_constant(matmul.tokens * (pass + 1) / passes - token, [&](auto tokens) {
+      gemm_pass<Fragment, tokens()>(panel, matmul.inputs + token, matmul.outputs + token, prefetcher);
+    });
+    prefetcher.next += stride * row_prefetches * pieces(panel.rows, Fragment::TILE_ROWS);
+  }
+}
+
 template <class Fragment>
-TG_NOINLINE void gemm(const Matmul& matmul, int first_row, int end_row, u8* scratch, u64 row_bytes,
-                      void (*unpack)(Matrix, int row, Fragment*)) {
-  const int length = pieces(matmul.weights.columns, Fragment::COLUMNS);
-  const int passes = pieces(matmul.tokens, MAX_GEMV_TOKENS), blocks = pieces(length, Panel<Fragment>::BLOCK_LENGTH);
+TG_NOINLINE void gemm_unpacked(const Matmul& matmul, int first_row, int end_row, u8* scratch, u64 row_bytes,
+                               void (*unpack)(Matrix, int row, Fragment*)) {
+  const int steps = pieces(matmul.weights.columns, Fragment::COLUMNS);
   for (int start = first_row; start < end_row; start += Fragment::PANEL_ROWS) {
     const int rows = smaller(Fragment::PANEL_ROWS, end_row - start);
-    const int next_rows = smaller(rows, matmul.weights.rows - start - rows);
-    const Panel<Fragment> panel = {reinterpret_cast<Fragment*>(scratch), length, start, rows};
-    // Unpacking a row takes about as long as one pass over it.
-    Prefetcher prefetcher = {matmul.weights.data + (start + rows) * row_bytes, pieces(next_rows * row_bytes, 64),
-                             pieces(row_bytes, 64 * (passes + 1) * blocks)};
-    for (int row = 0; row < rows; ++row) {
-      prefetcher.advance(blocks);
-      unpack(matmul.weights, start + row, panel.row(row));
-    }
-    // Stale bytes in the last tile's spare rows could be subnormal numbers, which are slow.
-    __builtin_memset(panel.row(rows), 0,
-                     (Fragment::PANEL_ROWS - rows) % Fragment::TILE_ROWS * sizeof(Fragment) * length);
-    // The passes share the tokens evenly, because a pass with one token is bound by loading the panel.
-    for (int pass = 0; pass < passes; ++pass) {
-      const int token = matmul.tokens * pass / passes;
-      with_constant(matmul.tokens * (pass + 1) / passes - token, [&](auto tokens) {
-        gemm_pass<Fragment, tokens()>(panel, matmul.inputs + token, matmul.outputs + token, prefetcher);
-      });
-    }
+    const UnpackedPanel<Fragment> panel = {reinterpret_cast<Fragment*>(scratch), steps, start, rows};
+    for (int row = 0; row < rows; ++row) unpack(matmul.weights, start + row, panel.row(row));
+    gemm_passes<Fragment>(matmul, panel, row_bytes);
+  }
+}
+
+template <class Decoder>
+TG_NOINLINE void gemm_stored(const Matmul& matmul, int first_row, int end_row) {
+  using Fragment = typename Decoder::Fragment;
+  const int steps = matmul.weights.columns / Decoder::STEP_COLUMNS;
+  const int panel_rows = matmul.tokens <= MAX_GEMV_TOKENS ? ONE_PASS_ROWS : Fragment::PANEL_ROWS;
+  for (int start = first_row; start < end_row; start += panel_rows) {
+    const StoredPanel<Decoder> panel = {matmul.weights, steps, start, smaller(panel_rows, end_row - start)};
+    gemm_passes<Fragment>(matmul, panel, Decoder::row_bytes(matmul.weights));
   }
 }
 
@@ -197,12 +250,17 @@ void dequantize_row(Matrix weights, int row, float* out) {
 template <class Format>
 void multiply(const Matmul& matmul, int first_row, int end_row, u8* panel) {
   using Decoder = RowDecoder<Format>;
-  if constexpr (USES_DECODER<Format>) {
-    if (matmul.tokens <= MAX_GEMV_TOKENS && matmul.weights.columns % Decoder::STEP_COLUMNS == 0) {
+  const bool has_whole_steps = matmul.weights.columns % Decoder::STEP_COLUMNS == 0;
+  if constexpr (!HAS_CODES<Format>) {
+    using Stored = typename Decoder::Stored;
+    static_assert(Stored::STEP_COLUMNS == Decoder::STEP_COLUMNS);
+    if (has_whole_steps && matmul.tokens <= Stored::MAX_TOKENS) return gemm_stored<Stored>(matmul, first_row, end_row);
+  } else if constexpr (USES_DECODER<Format>) {
+    if (has_whole_steps && matmul.tokens <= MAX_GEMV_TOKENS) {
       return with_constant(matmul.tokens, [&](auto tokens) { gemv<Decoder, tokens()>(matmul, first_row, end_row); });
     }
   }
-  gemm(matmul, first_row, end_row, panel, Decoder::row_bytes(matmul.weights), unpack_row<Format>);
+  gemm_unpacked(matmul, first_row, end_row, panel, Decoder::row_bytes(matmul.weights), unpack_row<Format>);
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ struct RowDecoder;
 template <class FragmentType, int COLUMNS, int BYTES>
 struct DecoderBase {
   using Fragment = FragmentType;
-  static constexpr int STEP_COLUMNS = COLUMNS, PARTS = COLUMNS / Fragment::COLUMNS;
+  static constexpr int STEP_COLUMNS = COLUMNS, STEP_BYTES = BYTES, PARTS = COLUMNS / Fragment::COLUMNS;
 
   const u8* start;
 
@@ -416,59 +416,6 @@ struct RowDecoder<NVFP4> : CodeDecoder<Range::FIVE_BITS, 128> {
     const FloatVec scale = unit * load_e4m3s(scales + 16 * step + part * LANES);
     return looked_up(e2m1_codes(), plain_nibbles(bytes_at(step), part, scale, -16.0f * scale));
   }
-};
-
-template <int WEIGHT_BYTES>
-struct FloatDecoder : DecoderBase<FloatFragment, 64, 64 * WEIGHT_BYTES> {
-  using FloatDecoder::DecoderBase::DecoderBase;
-
-  TG_INLINE const u8* part_at(u64 step, int part) const { return this->bytes_at(step) + WEIGHT_BYTES * LANES * part; }
-};
-
-template <>
-struct RowDecoder<F32> : FloatDecoder<4> {
-  using FloatDecoder::FloatDecoder;
-  TG_INLINE Fragment fragment(u64 step, int part) const { return {load<FloatVec>(part_at(step, part))}; }
-};
-
-template <>
-struct RowDecoder<F16> : FloatDecoder<2> {
-  using FloatDecoder::FloatDecoder;
-  TG_INLINE Fragment fragment(u64 step, int part) const { return {load_f16s(part_at(step, part))}; }
-};
-
-template <>
-struct RowDecoder<BF16> : FloatDecoder<2> {
-  using FloatDecoder::FloatDecoder;
-  TG_INLINE Fragment fragment(u64 step, int part) const { return {FloatVec(load_u16s(part_at(step, part)) << 16)}; }
-};
-
-template <class Format>
-struct Fp8Decoder : FloatDecoder<1> {
-  Matrix matrix;
-  int row;
-
-  TG_INLINE Fp8Decoder(Matrix m, int row) : FloatDecoder(m, row), matrix(m), row(row) {}
-
-  TG_INLINE Fragment fragment(u64 step, int part) const {
-    const float scale = Format::scale_at(matrix, row, step * STEP_COLUMNS) * E4M3_OVER_F16;
-    return {scale * load_e4m3s(part_at(step, part))};
-  }
-};
-
-template <>
-struct RowDecoder<FP8_BLOCK> : Fp8Decoder<FP8_BLOCK> {
-  using Fp8Decoder::Fp8Decoder;
-};
-
-template <>
-struct RowDecoder<FP8_BLOCK_BF16> : Fp8Decoder<FP8_BLOCK_BF16> {
-  using Fp8Decoder::Fp8Decoder;
-};
-
-template <>
-struct RowDecoder<FP8_BLOCK_F16> : Fp8Decoder<FP8_BLOCK_F16> {
-  using Fp8Decoder::Fp8Decoder;
 };
 
 }  // namespace

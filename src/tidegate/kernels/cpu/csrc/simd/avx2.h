@@ -47,6 +47,13 @@ TG_INLINE FloatVec load_e4m3s(const u8* source) {
   return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(halves, 7), _mm_set1_epi16(short(0xbf80))));
 }
 
+TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
+  const __m256i bytes = _mm256_cvtepi8_epi16(__m128i(load<Quad>(source)));
+  const __m256i halves = _mm256_and_si256(_mm256_slli_epi16(bytes, 7), _mm256_set1_epi16(short(0xbf80)));
+  first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
 TG_INLINE FloatVec floats_from_f16(WordVec halves) {
   const __m256i wide = __m256i(halves);
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));

@@ -72,6 +72,13 @@ TG_INLINE FloatVec load_e4m3s(const u8* source) {
   return _mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(halves, 7), _mm256_set1_epi16(short(0xbf80))));
 }
 
+TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
+  const __m512i bytes = _mm512_cvtepi8_epi16(load_32_bytes(source));
+  const __m512i halves = _mm512_and_si512(_mm512_slli_epi16(bytes, 7), _mm512_set1_epi16(short(0xbf80)));
+  first = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+}
+
 template <Range RANGE>
 TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
   __m512i sums = _mm512_setzero_si512();

@@ -47,6 +47,11 @@ TG_INLINE FloatVec floats_from_f16(WordVec halves) {
 TG_INLINE FloatVec repeat_f16(const u8* source) { return FloatVec(vdupq_n_f32(load_f16(source))); }
 TG_INLINE FloatVec load_e4m3s(const u8* source) { return floats_from_f16(WordVec(load_i8s(source)) << 7 & 0xbf80); }
 
+TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
+  first = load_e4m3s(source);
+  second = load_e4m3s(source + LANES);
+}
+
 template <Range RANGE>
 TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
   int32x4_t sums = vdupq_n_s32(0);
