@@ -51,18 +51,20 @@ def test_linear_matches_reference(library: CpuLibrary, format: Format) -> None:
     for rows, columns in [(131, 768), (29, 3 * column_multiple(format)), (50, 256 + column_multiple(format))]:
         data = random_matrix(format, rows, columns, seed=3)
         weights = dequantize(data, format, rows, columns)
-        for tokens in (1, 2, 3, 4, 5, 10, 11):
+        for tokens in (1, 2, 3, 4, 5, 8, 10, 11):
             x = exact_in_8_bits(tokens, columns)
             error = worst_row_error(linear(library, x, data, format, rows), x @ weights.T)
             assert error < 5e-5, (rows, columns, tokens)
 
 
-@pytest.mark.parametrize("format", [Format.Q4_K, Format.Q4_0, Format.Q8_0, Format.NVFP4, Format.FP8_BLOCK])
-def test_long_rows_are_summed_over_several_blocks_of_columns(library: CpuLibrary, format: Format) -> None:
-    rows, columns = 27, 7168 + column_multiple(format)
+@pytest.mark.parametrize("name", ["Q4_K", "Q4_0", "Q8_0", "IQ1_M", "IQ2_S", "NVFP4", "FP8_BLOCK", "BF16"])
+@pytest.mark.parametrize("extra_blocks", [0, 1])
+def test_long_rows_are_summed_over_several_blocks_of_columns(library: CpuLibrary, name: str, extra_blocks: int) -> None:
+    format = Format[name]
+    rows, columns = 27, 7168 + extra_blocks * column_multiple(format)
     data = random_matrix(format, rows, columns, seed=3)
     weights = dequantize(data, format, rows, columns)
-    for tokens in (1, 6, 17):
+    for tokens in (1, 6, 17, 33):
         x = exact_in_8_bits(tokens, columns)
         assert worst_row_error(linear(library, x, data, format, rows), x @ weights.T) < 5e-5, tokens
 

@@ -62,18 +62,18 @@ struct PointVecs {
   WordVec at[COUNT];
 };
 
-// Looks up COUNT points for each lane. `indices(lane)` returns their indices side by side, because loads are what limits
-// this, and shifts can take them apart. A gather instruction would be slower on AMD.
+// Looks up COUNT points for each lane. `indices(lane)` returns their indices side by side, because loads limit the
+// speed, and shifts can take them apart. A gather instruction would be slower on AMD.
 template <int COUNT, u32 INDEX_MASK, class Indices>
 TG_INLINE PointVecs<COUNT> gather(const u32* table, Indices indices) {
   Quad quads[COUNT][LANES / 4];
   TG_UNROLL
   for (int lane = 0; lane < LANES; ++lane) {
-    u32 fields = indices(lane);
-    asm("" : "+r"(fields));  // This keeps the compiler from loading each index on its own.
+    u32 packed = indices(lane);
+    asm("" : "+r"(packed));  // This keeps the compiler from loading each index on its own.
     TG_UNROLL
     for (int i = 0; i < COUNT; ++i) {
-      const u32 point = table[fields >> 8 * sizeof indices(0) / COUNT * i & INDEX_MASK];
+      const u32 point = table[packed >> 8 * sizeof indices(0) / COUNT * i & INDEX_MASK];
       Quad& quad = quads[i][lane / 4];
       if (lane % 4 == 0) quad = Quad{point};
       quad[lane % 4] = point;
@@ -86,7 +86,7 @@ TG_INLINE PointVecs<COUNT> gather(const u32* table, Indices indices) {
 }
 
 // Looks up each lane's four points of four weights, and leaves the high nibbles clear. `low_bytes` has a byte for each
-// index. If the grid has 512 points, the lowest four bits of each lane of `ninth_bits` complete its indices.
+// index. If the grid has 512 points, bits 2 to 5 of each lane of `ninth_bits` complete its indices.
 template <const auto& GRID>
 TG_INLINE PointVecs<4> short_points(const u8* low_bytes, WordVec ninth_bits = WordVec{}) {
   constexpr const PackedGrid<GRID>& grid = PACKED<GRID>;
@@ -95,7 +95,8 @@ TG_INLINE PointVecs<4> short_points(const u8* low_bytes, WordVec ninth_bits = Wo
   // These grids are small enough to search with permutes, for points 0 and 2 of each lane, and then for 1 and 3.
   TG_UNROLL
   for (int i = 0; i < 2; ++i) {
-    const WordVec ninths = (ninth_bits << (8 - i) & 0x100) | (ninth_bits << (22 - i) & 0x1000000);
+    // The multiplication copies each of the two ninth bits to its half of the lane.
+    const WordVec ninths = (ninth_bits & 60) * 0x00100040 >> i & 0x01000100;
     const WordVec indices = (load<WordVec>(low_bytes) >> 8 * i & 0x00ff00ff) | ninths;
     const WordVec pairs = look_up_halves<grid.POINTS>(grid.halves, indices);
     points.at[i] = fields<4>((pairs & 0xffff) | (pairs << 12 & 0xffff0000), 0);
@@ -104,8 +105,9 @@ TG_INLINE PointVecs<4> short_points(const u8* low_bytes, WordVec ninth_bits = Wo
 #else
   points = gather<4, 0xff>(grid.words, [&](u32 lane) TG_LAMBDA { return load<u32>(low_bytes + 4 * lane); });
   if constexpr (grid.POINTS > grid.WORDS) {
+    // A word holds both points that a low byte may mean, and the ninth bit picks one.
     TG_UNROLL
-    for (int i = 0; i < 4; ++i) points.at[i] = fields<4>(points.at[i] >> (ninth_bits << 2 >> i & 4), 0);
+    for (int i = 0; i < 4; ++i) points.at[i] = fields<4>(points.at[i] >> (ninth_bits >> i & 4), 0);
   }
 #endif
   return points;

@@ -240,7 +240,7 @@ struct RowDecoder<IQ3_S> : GridDecoder<IQ3_S, IQ3_S_GRID> {
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
     const WordVec scales = load<u32>(block + 106) >> 4 * (groups_of(part) / 2) << 1;
-    return signed_fragment(short_points<IQ3_S_GRID>(block + 2 + 4 * LANES * part, group_nibbles<0>(block + 74, part)),
+    return signed_fragment(short_points<IQ3_S_GRID>(block + 2 + 4 * LANES * part, group_nibbles<2>(block + 74, part)),
                            plain_signs(block + 74, part), repeat_f16(block) * UNIT * odd_scales(scales & 30));
   }
 };

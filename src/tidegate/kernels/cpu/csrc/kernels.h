@@ -8,8 +8,8 @@ namespace tg {
 
 // Scratch memory is sized in columns rounded up to this, and aligned to a cache line.
 constexpr int COLUMN_PADDING = 256;
-// With more tokens than this, unpacking a panel of rows into scratch memory first pays for itself.
-constexpr int MAX_GEMV_TOKENS = 4;
+// A pass over a panel of rows multiplies it with up to this many tokens. So few tokens with codes need no panel.
+constexpr int PASS_TOKENS = 4;
 constexpr int MAX_PANEL_ROWS = 24;
 
 constexpr u64 padded(int columns) { return u64(columns + COLUMN_PADDING - 1) / COLUMN_PADDING * COLUMN_PADDING; }

@@ -164,7 +164,7 @@ void Library::multiply() {
   if (matmul_jobs_.empty()) return;
   const Matrix shape = matmul_jobs_.front().matmul.weights;
   const bool is_gemv = std::all_of(matmul_jobs_.begin(), matmul_jobs_.end(), [](const MatmulJob& one) {
-    return one.format->has_codes && one.matmul.tokens <= MAX_GEMV_TOKENS;
+    return one.format->has_codes && one.matmul.tokens <= PASS_TOKENS;
   });
   const int task_rows = is_gemv ? divide_up(GEMV_TASK_WEIGHTS, shape.columns) : MAX_PANEL_ROWS;
   const int tasks_each = divide_up(shape.rows, task_rows);

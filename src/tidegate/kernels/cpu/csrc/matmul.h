@@ -14,10 +14,17 @@
 namespace tg {
 namespace {
 
-static_assert(MAX_GEMV_TOKENS == 4, "`totals` sums the accumulators of four tokens");
+static_assert(PASS_TOKENS == 4, "`totals` sums the accumulators of four tokens");
 
-// A tile multiplies this much of each token's activations at a time, so that they stay in an L1 cache of 32 KiB.
-constexpr u64 COLUMN_BLOCK_BYTES = 4608;
+// With more tokens than this, unpacking a panel of rows first pays for itself. AVX-512 multiplies so quickly that
+// writing and reading the panel would take much of its time.
+constexpr int MAX_GEMV_TOKENS = LANES == 16 ? 2 * PASS_TOKENS : PASS_TOKENS;
+// The GEMV reads all its tokens' activations for each row, so it takes more than PASS_TOKENS only while they fit an L1
+// cache of 48 KiB.
+constexpr u64 GEMV_ACTIVATION_BYTES = 40 * 1024;
+
+// A tile multiplies this much of its tokens' activations at a time, so that they stay in an L1 cache of 32 KiB.
+constexpr u64 COLUMN_BLOCK_BYTES = 18 * 1024;
 
 // A single pass is bound by memory, and a thread's last panel prefetches rows that another thread multiplies. A small
 // panel wastes less bandwidth on that.
@@ -37,7 +44,7 @@ TG_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int pieces(int count, int size) { return (count + size - 1) / size; }
 
 // Calls `function` with `count`, from 1 to LIMIT, as a compile-time constant.
-template <int LIMIT = MAX_GEMV_TOKENS, class Function>
+template <int LIMIT, class Function>
 TG_INLINE void with_constant(int count, Function function) {
   if (count == LIMIT) {
     function(std::integral_constant<int, LIMIT>{});
@@ -55,7 +62,7 @@ TG_NOINLINE void gemv(const Matmul& matmul, int first_row, int end_row) {
   for (int token = 0; token < TOKENS; ++token) x[token] = Fragment::activations(matmul.inputs[token]);
   for (int row = first_row; row < end_row; ++row) {
     Decoder decoder(weights, row);
-    FloatVec sums[MAX_GEMV_TOKENS] = {};
+    FloatVec sums[pieces(TOKENS, 4)][4] = {};
     for (u64 step = 0; step < steps; ++step) {
       decoder.prepare(step);
       TG_UNROLL
@@ -64,14 +71,15 @@ TG_NOINLINE void gemv(const Matmul& matmul, int first_row, int end_row) {
         TG_UNROLL
         for (int token = 0; token < TOKENS; ++token) {
           // Two accumulators keep a single token from waiting for its own sum.
-          FloatVec& sum = sums[TOKENS == 1 ? part % 2 : token];
+          FloatVec& sum = sums[token / 4][TOKENS == 1 ? part % 2 : token % 4];
           sum = fragment.accumulate(sum, x[token][step * Decoder::PARTS + part]);
         }
       }
     }
-    const FloatQuad results = TOKENS == 1 ? FloatQuad{total(sums[0] + sums[1])} : totals(sums);
     TG_UNROLL
-    for (int token = 0; token < TOKENS; ++token) matmul.outputs[token][row] = results[token];
+    for (int token = 0; token < TOKENS; ++token) {
+      matmul.outputs[token][row] = TOKENS == 1 ? total(sums[0][0] + sums[0][1]) : totals(sums[token / 4])[token % 4];
+    }
   }
 }
 
@@ -134,7 +142,7 @@ template <class Fragment, int TOKENS, class Panel>
 TG_NOINLINE void gemm_pass(Panel panel, const Input* inputs, float* const* outputs, Prefetcher prefetcher) {
   using Activations = typename Fragment::Activations;
   constexpr int ROWS = Fragment::TILE_ROWS, PARTS = Panel::Decoder::PARTS;
-  constexpr int BLOCK_STEPS = COLUMN_BLOCK_BYTES / (PARTS * sizeof(Activations));
+  constexpr int BLOCK_STEPS = COLUMN_BLOCK_BYTES / (TOKENS * PARTS * sizeof(Activations));
   static_assert(Fragment::PANEL_ROWS % ROWS == 0 && Fragment::PANEL_ROWS <= MAX_PANEL_ROWS);
   const Activations* x[TOKENS];
   for (int token = 0; token < TOKENS; ++token) x[token] = Fragment::activations(inputs[token]);
@@ -143,7 +151,7 @@ TG_NOINLINE void gemm_pass(Panel panel, const Input* inputs, float* const* outpu
     const u64 end = smaller(begin + BLOCK_STEPS, panel.steps);
     for (int first = 0; first < panel.rows; first += ROWS) {
       const auto decoders = tile_decoders(panel, first, std::make_integer_sequence<int, ROWS>{});
-      FloatVec sums[ROWS][MAX_GEMV_TOKENS] = {};
+      FloatVec sums[ROWS][PASS_TOKENS] = {};
       for (u64 step = begin; step < end; ++step) {
         TG_UNROLL
         for (int line = 0; line < Panel::PREFETCHES; ++line) prefetcher.advance();
@@ -174,14 +182,14 @@ TG_NOINLINE void gemm_pass(Panel panel, const Input* inputs, float* const* outpu
 // Multiplies a panel with all the tokens. The rows of the weights lie `row_bytes` apart.
 template <class Fragment, class Panel>
 TG_INLINE void gemm_passes(const Matmul& matmul, const Panel& panel, u64 row_bytes) {
-  const int passes = pieces(matmul.tokens, MAX_GEMV_TOKENS);
+  const int passes = pieces(matmul.tokens, PASS_TOKENS);
   const u64 row_prefetches = Panel::PREFETCHES * panel.steps;  // A tile makes so many along its rows.
   const u64 stride = smaller(64, pieces(Fragment::TILE_ROWS * row_bytes, passes * row_prefetches));
   Prefetcher prefetcher = {matmul.weights.data + (panel.first_row + panel.rows) * row_bytes, stride};
   for (int pass = 0; pass < passes; ++pass) {
     // The passes share the tokens evenly, because a pass with one token is bound by loading the panel.
     const int token = matmul.tokens * pass / passes;
-    with_constant(matmul.tokens * (pass + 1) / passes - token, [&](auto tokens) {
+    with_constant<PASS_TOKENS>(matmul.tokens * (pass + 1) / passes - token, [&](auto tokens) {
       gemm_pass<Fragment, tokens()>(panel, matmul.inputs + token, matmul.outputs + token, prefetcher);
     });
     prefetcher.next += stride * row_prefetches * pieces(panel.rows, Fragment::TILE_ROWS);
@@ -204,7 +212,7 @@ template <class Decoder>
 TG_NOINLINE void gemm_stored(const Matmul& matmul, int first_row, int end_row) {
   using Fragment = typename Decoder::Fragment;
   const int steps = matmul.weights.columns / Decoder::STEP_COLUMNS;
-  const int panel_rows = matmul.tokens <= MAX_GEMV_TOKENS ? ONE_PASS_ROWS : Fragment::PANEL_ROWS;
+  const int panel_rows = matmul.tokens <= PASS_TOKENS ? ONE_PASS_ROWS : Fragment::PANEL_ROWS;
   for (int start = first_row; start < end_row; start += panel_rows) {
     const StoredPanel<Decoder> panel = {matmul.weights, steps, start, smaller(panel_rows, end_row - start)};
     gemm_passes<Fragment>(matmul, panel, Decoder::row_bytes(matmul.weights));
@@ -256,8 +264,10 @@ void multiply(const Matmul& matmul, int first_row, int end_row, u8* panel) {
     static_assert(Stored::STEP_COLUMNS == Decoder::STEP_COLUMNS);
     if (has_whole_steps && matmul.tokens <= Stored::MAX_TOKENS) return gemm_stored<Stored>(matmul, first_row, end_row);
   } else if constexpr (USES_DECODER<Format>) {
-    if (has_whole_steps && matmul.tokens <= MAX_GEMV_TOKENS) {
-      return with_constant(matmul.tokens, [&](auto tokens) { gemv<Decoder, tokens()>(matmul, first_row, end_row); });
+    const bool fits_cache = matmul.tokens * quantized_bytes(matmul.weights.columns) <= GEMV_ACTIVATION_BYTES;
+    if (has_whole_steps && matmul.tokens <= (fits_cache ? MAX_GEMV_TOKENS : PASS_TOKENS)) {
+      return with_constant<MAX_GEMV_TOKENS>(matmul.tokens,
+                                            [&](auto tokens) { gemv<Decoder, tokens()>(matmul, first_row, end_row); });
     }
   }
   gemm_unpacked(matmul, first_row, end_row, panel, Decoder::row_bytes(matmul.weights), unpack_row<Format>);

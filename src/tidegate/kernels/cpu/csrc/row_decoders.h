@@ -1,6 +1,7 @@
 // This header unpacks a row of weights into fragments (see fragments.h) with SIMD code, one RowDecoder for each format.
 // A decoder advances along its row in steps: one super-block of 256 columns for quantized formats, and 64 columns for
-// floats. What is left of a row after its last whole step is unpacked by the format's scalar `read` instead.
+// floats. What is left of a row after its last whole step is unpacked by the format's scalar `read` instead. The IQ1 to
+// IQ3 formats are in iq_row_decoders.h, and floats in float_row_decoders.h.
 //
 // A step has PARTS fragments. `fragment(step, part)` is called from unrolled loops, so whatever depends only on `part`
 // and the SIMD lane is a constant.
