@@ -86,28 +86,31 @@ TG_INLINE PointVecs<COUNT> gather(const u32* table, Indices indices) {
 }
 
 // Looks up each lane's four points of four weights, and leaves the high nibbles clear. `low_bytes` has a byte for each
-// index. If the grid has 512 points, bits 2 to 5 of each lane of `ninth_bits` complete its indices.
+// index. If the grid has 512 points, `ninth_bits` has a bit for each too.
 template <const auto& GRID>
-TG_INLINE PointVecs<4> short_points(const u8* low_bytes, WordVec ninth_bits = WordVec{}) {
+TG_INLINE PointVecs<4> short_points(const u8* low_bytes, u64 ninth_bits = 0) {
   constexpr const PackedGrid<GRID>& grid = PACKED<GRID>;
   PointVecs<4> points;
 #if defined(TG_AVX512)
   // These grids are small enough to search with permutes, for points 0 and 2 of each lane, and then for 1 and 3.
   TG_UNROLL
   for (int i = 0; i < 2; ++i) {
-    // The multiplication copies each of the two ninth bits to its half of the lane.
-    const WordVec ninths = (ninth_bits & 60) * 0x00100040 >> i & 0x01000100;
-    const WordVec indices = (load<WordVec>(low_bytes) >> 8 * i & 0x00ff00ff) | ninths;
-    const WordVec pairs = look_up_halves<grid.POINTS>(grid.halves, indices);
-    points.at[i] = fields<4>((pairs & 0xffff) | (pairs << 12 & 0xffff0000), 0);
-    points.at[i + 2] = fields<4>(pairs >> 16 | (pairs >> 4 & 0xffff0000), 0);
+    const WordVec indices = load<WordVec>(low_bytes) >> 8 * i;
+    WordVec pairs = look_up_halves<256>(grid.halves, indices);
+    if constexpr (grid.POINTS > 256) {
+      const u32 is_later = _pext_u64(ninth_bits >> i, 0x5555555555555555);
+      pairs = choose_halves(is_later, pairs, look_up_halves<256>(grid.halves + 256, indices));
+    }
+    points.at[i] = (pairs & 0x0f0f) | (pairs << 12 & 0x0f0f0000);
+    points.at[i + 2] = (pairs >> 16 & 0x0f0f) | (pairs >> 4 & 0x0f0f0000);
   }
 #else
   points = gather<4, 0xff>(grid.words, [&](u32 lane) TG_LAMBDA { return load<u32>(low_bytes + 4 * lane); });
-  if constexpr (grid.POINTS > grid.WORDS) {
+  if constexpr (grid.POINTS > 256) {
     // A word holds both points that a low byte may mean, and the ninth bit picks one.
+    const WordVec shifts = u32(ninth_bits) >> 4 * lane_numbers() << 2;
     TG_UNROLL
-    for (int i = 0; i < 4; ++i) points.at[i] = fields<4>(points.at[i] >> (ninth_bits >> i & 4), 0);
+    for (int i = 0; i < 4; ++i) points.at[i] = fields<4>(points.at[i] >> (shifts >> i & 4), 0);
   }
 #endif
   return points;

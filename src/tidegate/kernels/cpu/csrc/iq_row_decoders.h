@@ -54,12 +54,11 @@ TG_INLINE Signs shared_signs(WordVec extras) {
 // The scales within a block are odd numbers. `doubled` holds all their bits but the lowest, which is arbitrary.
 TG_INLINE FloatVec odd_scales(WordVec doubled) { return to_float_vec(IntVec(doubled | 1)); }
 
-// Each lane gets its group's nibble from the 8 bytes before `end`, at bit PLACE and between bits that are arbitrary.
-template <int PLACE>
-TG_INLINE WordVec group_nibbles(const u8* end, int part) {
+// Returns each group's scale, from the 16 nibbles before `end`.
+TG_INLINE FloatVec nibble_scales(const u8* end, int part) {
   const WordVec group = groups_of(part);
   const WordVec second_bytes = shuffle_bytes(repeat(load<Quad>(end - 16)), (8 + group / 2) * 0x100 + 0x80800080);
-  return second_bytes >> (8 - PLACE + 4 * (group % 2));
+  return odd_scales(second_bytes >> (7 + 4 * (group % 2)) & 30);
 }
 
 // Unpacks two points of 8 keys for each group.
@@ -200,7 +199,7 @@ struct RowDecoder<IQ2_XS> : GridDecoder<IQ2_XS, IQ2_XS_GRID> {
     const u8 *block = bytes_at(step), *pairs = block + 2 + 4 * LANES * part;
     const auto indices = [&](u32 lane) TG_LAMBDA { return load<u32>(pairs + 4 * lane) & 0x01ff01ff; };
     return signed_fragment(gather<2, 0xffff>(POINTS, indices), with_parities(load<WordVec>(pairs)),
-                           repeat_f16(block) * (UNIT / 8) * odd_scales(group_nibbles<1>(block + 74, part) & 30));
+                           repeat_f16(block) * (UNIT / 8) * nibble_scales(block + 74, part));
   }
 };
 
@@ -216,7 +215,7 @@ struct RowDecoder<IQ2_S> : SplitIndexDecoder<IQ2_S, GridDecoder<IQ2_S, IQ2_S_GRI
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
     return signed_fragment(points(POINTS, step, part), plain_signs(block + 34, part),
-                           repeat_f16(block) * (UNIT / 8) * odd_scales(group_nibbles<1>(block + 82, part) & 30));
+                           repeat_f16(block) * (UNIT / 8) * nibble_scales(block + 82, part));
   }
 };
 
@@ -240,7 +239,8 @@ struct RowDecoder<IQ3_S> : GridDecoder<IQ3_S, IQ3_S_GRID> {
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
     const WordVec scales = load<u32>(block + 106) >> 4 * (groups_of(part) / 2) << 1;
-    return signed_fragment(short_points<IQ3_S_GRID>(block + 2 + 4 * LANES * part, group_nibbles<2>(block + 74, part)),
+    const u64 ninth_bits = load<u64>(block + 66 + LANES / 2 * part);
+    return signed_fragment(short_points<IQ3_S_GRID>(block + 2 + 4 * LANES * part, ninth_bits),
                            plain_signs(block + 74, part), repeat_f16(block) * UNIT * odd_scales(scales & 30));
   }
 };

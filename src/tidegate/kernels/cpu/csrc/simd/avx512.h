@@ -42,8 +42,13 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
 
 TG_INLINE WordVec low_nibbles(WordVec bytes) { return bytes; }  // The shuffle ignores bits 4 to 6.
 
-// Each half of a lane is replaced by the entry of `table` that it names. Only AVX-512 has this. A permute searches 64
-// entries, and the higher bits of the index choose among the permutes.
+// Only AVX-512 has the next two functions. This one takes half i from `set` if bit i of `mask` is set.
+TG_INLINE WordVec choose_halves(u32 mask, WordVec clear, WordVec set) {
+  return WordVec(_mm512_mask_blend_epi16(mask, __m512i(clear), __m512i(set)));
+}
+
+// Each half of a lane is replaced by the entry of `table` that it names, modulo ENTRIES. A permute searches 64 entries,
+// and the index's higher bits choose among the permutes.
 template <int ENTRIES>
 TG_INLINE WordVec look_up_halves(const u16* table, WordVec indices) {
   if constexpr (ENTRIES == 64) {
@@ -51,9 +56,8 @@ TG_INLINE WordVec look_up_halves(const u16* table, WordVec indices) {
     return WordVec(_mm512_permutex2var_epi16(first, __m512i(indices), second));
   } else {
     constexpr int HALF = ENTRIES / 2;
-    const __mmask32 is_later = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(HALF));
-    const WordVec earlier = look_up_halves<HALF>(table, indices), later = look_up_halves<HALF>(table + HALF, indices);
-    return WordVec(_mm512_mask_blend_epi16(is_later, __m512i(earlier), __m512i(later)));
+    const u32 is_later = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(HALF));
+    return choose_halves(is_later, look_up_halves<HALF>(table, indices), look_up_halves<HALF>(table + HALF, indices));
   }
 }
 
