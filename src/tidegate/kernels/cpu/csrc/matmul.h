@@ -259,7 +259,7 @@ template <class Format>
 void multiply(const Matmul& matmul, int first_row, int end_row, u8* panel) {
   using Decoder = RowDecoder<Format>;
   const bool has_whole_steps = matmul.weights.columns % Decoder::STEP_COLUMNS == 0;
-  if constexpr (!HAS_CODES<Format>) {
+  if constexpr (!HAS_CODES<Format> && SHUFFLES_ARE_FAST) {  // Without them, widening in each pass is slow.
     using Stored = typename Decoder::Stored;
     static_assert(Stored::STEP_COLUMNS == Decoder::STEP_COLUMNS);
     if (has_whole_steps && matmul.tokens <= Stored::MAX_TOKENS) return gemm_stored<Stored>(matmul, first_row, end_row);
