@@ -44,12 +44,20 @@ def test_add_norm(gpu, normal):
 @pytest.mark.parametrize("rows", [2, 67])
 @pytest.mark.parametrize(("experts", "top_k", "is_softmax", "softcap", "bias_size"), ROUTERS)
 def test_route(gpu, normal, rows, experts, top_k, is_softmax, softcap, bias_size):
-    weight = (normal(experts, 128) / 8).bfloat16().float()  # exact in TF32, so that no near-tie flips
+    weight = (normal(experts, 256) / 11).bfloat16().float()  # exact in TF32, so that no near-tie flips
     router = Router(weight, bias_size and bias_size * normal(experts) - 1, top_k, is_softmax, softcap, 2.5)
-    x = normal(rows, 128).bfloat16()
+    x = normal(rows, 256).bfloat16()
     (ids, topk_weights), (expected_ids, expected_weights) = kernels_on(gpu).route(x, router), REFERENCE.route(x, router)
     assert ids.tolist() == expected_ids.tolist()
     assert_close(topk_weights, expected_weights, 1e-4)
+
+
+@pytest.mark.parametrize("value", [0.0, float("nan")])
+def test_equal_scores_choose_the_first_experts(gpu, normal, value):
+    """A graph's padding rows may hold anything, and still need valid ids."""
+    x = torch.full((1, 128), value, dtype=torch.bfloat16, device=gpu.torch_device)
+    ids, _ = kernels_on(gpu).route(x, Router(normal(70, 128), None, 10, False, None, 2.5))
+    assert ids.tolist() == [list(range(10))]
 
 
 CASES = {

@@ -9,6 +9,7 @@ ALIGNMENT = 256
 PAGE_TOKENS = 64
 MAX_ATTENTION_SPLITS = 32  # Decode attention splits one row's keys into at most this many parts,
 MAX_STEP_SPLITS = 1024  # and those of all of a step's rows into at most this many.
+ROUTER_SPLITS = 8  # In a graph, the router's GEMM splits its columns into at most this many parts.
 GPU_COLUMN_STEP = 128  # On a GPU, every matrix has a multiple of this many columns.
 MAX_GEMV_ROWS = 32  # A GEMV kernel multiplies up to this many tokens in one pass over the weights.
 MAX_DENSE_GEMV_ROWS = 64  # For non-expert weights, the passes for this many are still quicker than CUDA's GEMM.

@@ -11,8 +11,10 @@ from tidegate.kernels.layout import (
     ALIGNMENT,
     MAX_DECODE_GRAPH_ROWS,
     MAX_GEMV_ROWS,
+    MAX_GRAPH_ROWS,
     MAX_STEP_SPLITS,
     PAGE_TOKENS,
+    ROUTER_SPLITS,
     KvLayout,
     KvType,
     aligned,
@@ -147,4 +149,5 @@ class Footprint:
             all_to_all = 0 if self.replicas == 1 else 4 * 2 * config.hidden
             assignments = config.top_k * (2 * (layer.experts[0].gate.rows + config.hidden) + index_bytes)
             row_bytes += 4 * layer.router.rows + self.replicas * (2 * config.hidden + assignments + all_to_all)
-        return rows * row_bytes + 64 * config.experts  # the dispatch kernel's tables of experts
+        split_logits = 4 * (ROUTER_SPLITS - 1) * min(rows, MAX_GRAPH_ROWS) * layer.router.rows if layer.router else 0
+        return rows * row_bytes + split_logits + 64 * config.experts  # the dispatch kernel's tables of experts

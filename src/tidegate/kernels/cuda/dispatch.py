@@ -89,7 +89,7 @@ def dispatch(
     constants = {
         "CACHED": misses is not None,
         "THREADS": THREADS,
-        "UNROLL": 1 if tile_tokens == GEMV_TILE else 16,
+        "IS_FOR_GEMM": tile_tokens != GEMV_TILE,
         "EXPERTS": experts,
         "TOP_K": ids.shape[1],
         "TILE_TOKENS": tile_tokens,

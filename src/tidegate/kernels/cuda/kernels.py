@@ -85,14 +85,15 @@ class CudaKernels(TritonKernels):
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         logits = self.router_logits(x, router)
-        count, experts = logits.shape
+        count, splits, experts = logits.shape
         ids, topk_weights = (self.workspace.take(dtype, count, router.top_k) for dtype in (torch.int32, F32))
         constants: Constants = {
             "EXPERTS": experts,
+            "SPLITS": splits,
             "TOP_K": router.top_k,
             "SOFTMAX": router.is_softmax,
             "SOFTCAP": float(router.softcap or 0),
             "SCALE": float(router.scale),
         }
-        self.gpu.run_cuda("topk", constants, (count, 1), 32, logits, router.bias, ids, topk_weights)
+        self.gpu.run_cuda("topk", constants, (count, 1), -(-experts // 32) * 32, logits, router.bias, ids, topk_weights)
         return ids, topk_weights

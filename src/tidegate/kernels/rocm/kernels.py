@@ -50,8 +50,8 @@ class RocmKernels(TritonKernels):
         ids, topk_weights = (self.workspace.take(dtype, len(x), router.top_k) for dtype in (torch.int32, F32))
         self.gpu.run_triton(
             routing.topk, (len(x),), logits, router.bias, ids, topk_weights,
-            E=logits.shape[1], K=router.top_k, SOFTMAX=router.is_softmax, SOFTCAP=router.softcap or None,
-            SCALE=router.scale, num_warps=1,
+            SPLITS=logits.shape[1], E=logits.shape[2], K=router.top_k, SOFTMAX=router.is_softmax,
+            SOFTCAP=router.softcap or None, SCALE=router.scale, num_warps=1,
         )  # fmt: skip
         return ids, topk_weights
 

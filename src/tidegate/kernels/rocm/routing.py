@@ -9,14 +9,15 @@ from tidegate.kernels.triton.common import pdl_wait
 @triton.jit
 def topk(
     logits, bias, ids, topk_weights,
-    E: tl.constexpr, K: tl.constexpr, SOFTMAX: tl.constexpr, SOFTCAP: tl.constexpr, SCALE: tl.constexpr,
-    PDL: tl.constexpr,
+    SPLITS: tl.constexpr, E: tl.constexpr, K: tl.constexpr, SOFTMAX: tl.constexpr, SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program takes one token."""
     pdl_wait(PDL)
     token = tl.program_id(0)
     experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
-    scores = tl.load(logits + token * E + experts, experts < E, -1e30)
+    splits = token * SPLITS + tl.arange(0, SPLITS)[:, None]
+    scores = tl.sum(tl.load(logits + splits * E + experts[None, :], experts[None, :] < E, -1e30), 0)
     if SOFTCAP is not None:
         scores = tl.where(experts < E, SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1), scores)  # tanh
     scores = tl.softmax(scores) if SOFTMAX else tl.sigmoid(scores)

@@ -17,6 +17,7 @@ from tidegate.kernels.layout import (
     MAX_GRAPH_ROWS,
     MAX_STEP_SPLITS,
     PAGE_TOKENS,
+    ROUTER_SPLITS,
 )
 from tidegate.kernels.operands import (
     PREFILL_BLOCK_ROWS,
@@ -72,19 +73,21 @@ class TritonKernels(Kernels):
         )  # fmt: skip
 
     def router_logits(self, x: Tensor, router: Router) -> Tensor:
+        """Returns [T, splits, E], whose sum over the splits is the logits."""
         count, (experts, hidden) = len(x), router.weight.shape
-        logits = self.workspace.take(F32, count, experts)
+        # A short step needs small blocks, and split-K, to keep many SMs busy.
+        block, step = (16, 128) if count <= MAX_GRAPH_ROWS else (64, 64)
+        splits = math.gcd(hidden // step, ROUTER_SPLITS) if MAX_ROUTER_GEMV_ROWS < count <= MAX_GRAPH_ROWS else 1
+        logits = self.workspace.take(F32, count, splits, experts)
         if count <= MAX_ROUTER_GEMV_ROWS:
             self.gpu.run_triton(
                 router_kernels.decode_logits, (experts, count), x, router.weight, logits,
                 H=hidden, E=experts, BLOCK=next_power_of_2(hidden),
             )  # fmt: skip
         else:
-            # A short step needs small blocks to keep many SMs busy.
-            block, step = (16, 128) if count <= MAX_GRAPH_ROWS else (64, 64)
             self.gpu.run_triton(
-                router_kernels.prefill_logits, (-(-experts // block), -(-count // block)), x, router.weight, logits,
-                count, H=hidden, E=experts, BLOCK=block, STEP=step,
+                router_kernels.prefill_logits, (-(-experts // block), -(-count // block), splits), x, router.weight,
+                logits, count, H=hidden, E=experts, BLOCK=block, STEP=step, SPLITS=splits,
             )  # fmt: skip
         return logits
 

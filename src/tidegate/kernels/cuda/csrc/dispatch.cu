@@ -14,6 +14,7 @@ using namespace tg;
 static_assert(EXPERTS <= THREADS);
 // An expert that decoding is likely to need counts as having this many more tokens, so that PCIe brings it in.
 constexpr int KEEP_BONUS = 4;
+constexpr int UNROLL = IS_FOR_GEMM ? 16 : 1;
 
 // This is what the step's rows ask of each expert.
 struct Demand {
@@ -130,7 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const StepRows rows = state->rows;
   __syncthreads();
   pdl_wait();
-  pdl_launch_dependents();
+  // The blocks of a GEMM that started now would only wait, and would keep the shared expert off every SM.
+  if (!IS_FOR_GEMM) pdl_launch_dependents();
   if (blockIdx.x > 0) return clear_skipped(ids, assignment_count, expert_outputs);
 
   const ExpertLocation location = is_expert ? locations[expert] : ExpertLocation{};

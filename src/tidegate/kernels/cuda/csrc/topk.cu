@@ -1,10 +1,13 @@
 // This kernel turns the router's logits into each token's TOP_K of EXPERTS experts, best first, and their top-k
-// weights. One warp takes each token, keeps the scores in registers, and finds their maximum TOP_K times.
+// weights. A thread block takes each token, with a thread for each expert. The logits come as SPLITS partial sums.
+//
+// A decode step waits for this kernel, so it avoids TOP_K rounds of finding a maximum. It finds a threshold that few
+// experts reach, and each of those then counts the better ones.
 #include <ptx.cuh>
 
 using namespace tg;
 
-constexpr int PER_LANE = (EXPERTS + 31) / 32;
+constexpr int WARPS = (EXPERTS + 31) / 32;
 constexpr u32 FULL_MASK = 0xffffffff;
 
 // Returns an integer that sorts as the float does, and is never 0.
@@ -19,69 +22,69 @@ TG_INLINE float warp_sum(float value) {
   return value;
 }
 
-// Takes the softmax across the warp. Entries past the last expert repeat its logit, and count for nothing.
-TG_INLINE void softmax(float (&scores)[PER_LANE]) {
-  float peak = scores[0], sum = 0.0f;
-#pragma unroll
-  for (int i = 1; i < PER_LANE; ++i) peak = fmaxf(peak, scores[i]);
+// Returns this thread's expert's probability. Every warp computes the whole denominator.
+TG_INLINE float softmax(float logit) {
+  __shared__ float logits[32 * WARPS];
+  logits[threadIdx.x] = logit;
+  __syncthreads();
+  float peak = logit, sum = 0.0f;
+  for (int id = threadIdx.x % 32; id < EXPERTS; id += 32) peak = fmaxf(peak, logits[id]);
 #pragma unroll
   for (int distance = 16; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(FULL_MASK, peak, distance));
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) {
-    scores[i] = i * 32 + threadIdx.x < EXPERTS ? expf(scores[i] - peak) : 0.0f;
-    sum += scores[i];
-  }
-  sum = warp_sum(sum);
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) scores[i] /= sum;
+  for (int id = threadIdx.x % 32; id < EXPERTS; id += 32) sum += expf(logits[id] - peak);
+  return expf(logit - peak) / warp_sum(sum);
 }
 
-extern "C" __global__ void topk(const float* logits, const float* bias, int* ids, float* topk_weights) {
-  const int lane = threadIdx.x, token = blockIdx.x;
-  float biases[PER_LANE];
+// Returns a key that at least TOP_K of the block's keys reach, because each warp has its share of such keys.
+TG_INLINE u32 threshold_of(u32 key) {
+  __shared__ u32 thresholds[WARPS];
+  u32 threshold = __reduce_max_sync(FULL_MASK, key);
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) biases[i] = bias ? bias[min(i * 32 + lane, EXPERTS - 1)] : 0.0f;
+  for (int found = WARPS; found < TOP_K; found += WARPS)
+    threshold = __reduce_max_sync(FULL_MASK, key < threshold ? key : 0);
+  if (threadIdx.x % 32 == 0) thresholds[threadIdx.x / 32] = threshold;
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < WARPS; ++warp) threshold = min(threshold, thresholds[warp]);
+  return threshold;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    topk(const float* logits, const float* bias, int* ids, float* topk_weights) {
+  __shared__ u64 candidates[EXPERTS];
+  __shared__ float chosen_scores[TOP_K];
+  __shared__ int candidate_count;
+  const int id = threadIdx.x, token = blockIdx.x, column = min(id, EXPERTS - 1);
+  const float own_bias = bias ? bias[column] : 0.0f;
+  if (id == 0) candidate_count = 0;
   pdl_launch_dependents();
   pdl_wait();
 
-  float scores[PER_LANE];
+  float logit = 0.0f;
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) {
-    float logit = logits[token * EXPERTS + min(i * 32 + lane, EXPERTS - 1)];
-    if (SOFTCAP > 0) logit = SOFTCAP * tanhf(logit / SOFTCAP);
-    scores[i] = SOFTMAX ? logit : 1.0f / (1.0f + expf(-logit));
-  }
+  for (int split = 0; split < SPLITS; ++split) logit += logits[(token * SPLITS + split) * EXPERTS + column];
+  if (SOFTCAP > 0) logit = SOFTCAP * tanhf(logit / SOFTCAP);
   // A bias is added to the probability. Without one, the logits are in the same order, and only the chosen ones need
   // the softmax.
   const bool scores_are_logits = SOFTMAX && !bias;
-  if (SOFTMAX && bias) softmax(scores);
-  u32 keys[PER_LANE];
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) keys[i] = i * 32 + lane < EXPERTS ? sortable(scores[i] + biases[i]) : 0;
+  const float score = scores_are_logits ? logit : SOFTMAX ? softmax(logit) : 1.0f / (1.0f + expf(-logit));
 
-  int own_id = 0;  // Lane k keeps the choice of rank k.
-  float own_score = 0;
-#pragma unroll
-  for (int rank = 0; rank < TOP_K; ++rank) {
-    int best = 0;
-    u32 key = keys[0];
-    float score = scores[0];
-#pragma unroll
-    for (int i = 1; i < PER_LANE; ++i)
-      if (keys[i] > key) best = i, key = keys[i], score = scores[i];
-    const u32 top = __reduce_max_sync(FULL_MASK, key);
-    const int id = __reduce_min_sync(FULL_MASK, key == top ? u32(best * 32 + lane) : ~0u);
-    score = __shfl_sync(FULL_MASK, score, id % 32);
-    if (lane == rank) own_id = id, own_score = score;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i)
-      if (i * 32 + lane == id) keys[i] = 0;
+  const u32 key = id < EXPERTS ? sortable(score + own_bias) : 0;
+  const u64 unique_key = u64(key) << 32 | u32(~id);  // Among equal scores, the lowest id comes first.
+  const bool is_candidate = key >= threshold_of(key) && id < EXPERTS;
+  if (is_candidate) candidates[atomicAdd(&candidate_count, 1)] = unique_key;
+  __syncthreads();
+  if (is_candidate) {
+    int rank = 0;
+#pragma unroll 8
+    for (int other = 0; other < candidate_count; ++other) rank += candidates[other] > unique_key;
+    if (rank < TOP_K) ids[token * TOP_K + rank] = id, chosen_scores[rank] = score;
   }
+  __syncthreads();
 
-  if (scores_are_logits) own_score = expf(own_score - __shfl_sync(FULL_MASK, own_score, 0));
-  const float total = warp_sum(lane < TOP_K ? own_score : 0.0f);
-  if (lane < TOP_K) {
-    ids[token * TOP_K + lane] = own_id;
-    topk_weights[token * TOP_K + lane] = SCALE * own_score / total;
-  }
+  if (id >= 32) return;
+  float weight = id < TOP_K ? chosen_scores[id] : 0.0f;
+  if (scores_are_logits && id < TOP_K) weight = expf(weight - chosen_scores[0]);
+  const float total = warp_sum(weight);
+  if (id < TOP_K) topk_weights[token * TOP_K + id] = SCALE * weight / total;
 }
