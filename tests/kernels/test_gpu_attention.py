@@ -102,3 +102,39 @@ def test_attention_over_chunks_and_decode_rows(gpu, normal, case):
             stored = (read_positions(each, sequence, start, start + count) for each in (kv, reference_kv))
             assert_close(*stored, 0.03 if kv_type is KvType.FP8 else 0.01)  # a tie may round to either code
         assert_close(ops.attend(rotated, gate, 0.1, rows, kv), REFERENCE.attend(rotated, gate, 0.1, rows, kv))
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "window", "rope", "has_norms", "new_tokens"),
+    [
+        (12, 128, None, Rope(64, 5e5, Yarn(32, 64, 32, 1, 1.35)), True, 2),
+        (18, 128, 70, Rope(128, 1e4), True, 2),
+        (32, 256, None, Rope(64, 1e7), True, 1),
+        (2, 64, 12, Rope(64, 1e4, interleaved=True), False, 19),
+    ],
+)
+def test_fused_decode_attention(gpu, normal, heads, head_dim, window, rope, has_norms, new_tokens):
+    """A row sees the earlier rows of its own sequence in the same step, which no page holds yet."""
+    where, layout, ops = gpu.torch_device, KvLayout(2, head_dim, KvType.BF16), kernels_on(gpu)
+    table = torch.arange(20, device=where).flip(0).view(2, 10) * layout.nbytes
+    kv = KvLayer(gpu.empty(torch.uint8, 20 * layout.nbytes).fill_(255), table, 0, layout, window)
+    norms = HeadNorms(1 + normal(head_dim) / 4, 1 + normal(head_dim) / 4, 1e-6) if has_norms else None
+    widths = [heads * head_dim, 2 * head_dim, 2 * head_dim, 32]
+
+    def step(places):
+        sequences, positions = (torch.tensor(column, device=where) for column in zip(*places, strict=True))
+        *qkv, gate = normal(len(places), sum(widths)).bfloat16().split(widths, dim=1)
+        rows = BatchRows(positions, sequences, len(places), None)
+        return qkv, gate[:, :heads], Rotary(rope, head_dim, where).at(positions), rows
+
+    qkv, _, rotation, rows = step([(0, position) for position in range(9 * PAGE_TOKENS - 1)])
+    REFERENCE.rope_and_cache(*qkv, norms, rotation, rows, kv)
+    reference_kv = replace(kv, pool=kv.pool.clone())
+    places = [(1, 0), *((0, 9 * PAGE_TOKENS - 1 + i) for i in range(new_tokens))]
+    qkv, gate, rotation, rows = step(places)
+    out = ops.rope_and_attend(qkv, gate, norms, rotation, 0.1, rows, kv)
+    rotated = REFERENCE.rope_and_cache(*qkv, norms, rotation, rows, reference_kv)
+    for sequence, position in places:
+        stored = (read_positions(each, sequence, position, position + 1) for each in (kv, reference_kv))
+        assert_close(*stored, 0.01)
+    assert_close(out, REFERENCE.attend(rotated, gate, 0.1, rows, kv))

@@ -79,6 +79,8 @@ def launch_attention(ops, kv_type, heads, window):
     q, k, v, gate = ops.activations(40, 11344)[:, : sum(widths)].split(widths, dim=1)
     rotation = Rotary(Rope(64, 5e5), 128, index.device).at(index)
     ops.attend(ops.rope_and_cache(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
+    one_row = BatchRows(index[:1], index[:1], 1, None)
+    ops.rope_and_attend((q[:1], k[:1], v[:1]), gate[:1], HeadNorms(vector, vector, 1e-6), rotation, 1.0, one_row, kv)
 
 
 def launch_experts(ops, *formats):

@@ -125,6 +125,20 @@ class Kernels:
             out *= F.softplus(gate.float()).unflatten(1, (q.shape[1], -1))
         return out.flatten(1)
 
+    def rope_and_attend(
+        self,
+        qkv: Sequence[Tensor],
+        gate: Tensor | None,
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        scale: float,
+        rows: BatchRows,
+        kv: KvLayer,
+    ) -> Tensor:
+        """Is `rope_and_cache` and then `attend`, which a back end may fuse."""
+        q, k, v = qkv
+        return self.attend(self.rope_and_cache(q, k, v, norms, rotation, rows, kv), gate, scale, rows, kv)
+
 
 def dequantized(matrix: Matrix) -> Tensor:
     data = matrix.data[: matrix.format.nbytes(matrix.rows, matrix.columns)]

@@ -49,8 +49,8 @@ class Attention:
 
     def __call__(self, ops: Kernels, hidden: Tensor, rotation: Rotation, rows: BatchRows, kv: KvLayer) -> Tensor:
         q, k, v, *gate = ops.linear(hidden, self.projections).split(list(self.widths), dim=1)
-        q = ops.rope_and_cache(q, k, v, self.norms, rotation, rows, kv)  # [T, N, D]; k and v go to the KV cache
-        attended = ops.attend(q, gate[0] if gate else None, self.scale, rows, kv)  # [T, N * D]
+        # This also writes k and v to the KV cache. Its result is [T, N * D].
+        attended = ops.rope_and_attend((q, k, v), gate[0] if gate else None, self.norms, rotation, self.scale, rows, kv)
         return ops.linear(attended, [self.output])  # [T, H]
 
 

@@ -103,7 +103,7 @@ class EmulatedGpu(CudaDevice):
     def run_cuda(self, name, constants, grid, threads, *arguments, shared=0):
         file, _, entry = name.partition(":")
         library = library_of(specialised_source(file, constants))
-        values = (ctypes.c_uint64 * 13)(*map(as_integer, arguments))
+        values = (ctypes.c_uint64 * 16)(*map(as_integer, arguments))
         library.launch(getattr(library, entry or file), *grid, threads, values)
 
 

@@ -20,6 +20,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __expf expf
+#define __log2f log2f
 #define __ldcg(address) *(address)
 using std::max, std::min;
 
@@ -108,10 +109,12 @@ inline void run_block() {
 
 // All parameters are 64-bit integers or pointers, so every kernel can be called through one signature.
 extern "C" void launch(void* kernel, unsigned columns, unsigned rows, unsigned count, const u64* arguments) {
-  static void (*entry)(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64);
+  static void (*entry)(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64);
   static const u64* a;
   entry = reinterpret_cast<decltype(entry)>(kernel), a = arguments;
-  body = [] { entry(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12]); };
+  body = [] {
+    entry(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]);
+  };
   gridDim = {columns, rows}, blockDim = {count, 1};
   start_threads();
   for (blockIdx.y = 0; blockIdx.y < rows; ++blockIdx.y)
@@ -125,6 +128,7 @@ inline void __syncwarp() { emulator::arrive(emulator::warp_barriers[threadIdx.x 
 inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
 inline int atomicMin(int* address, int value) { return std::exchange(*address, std::min(*address, value)); }
 inline unsigned atomicMax(unsigned* address, unsigned value) { return std::exchange(*address, std::max(*address, value)); }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 inline unsigned __float_as_uint(float value) { return tg::load<unsigned>(reinterpret_cast<tg::u8*>(&value)); }
 
@@ -204,7 +208,7 @@ void wgmma(...);
 inline void fence_proxy_async() {}
 
 inline Four<u32>* dynamic_shared_memory() {
-  static Four<u32> memory[99 * 1024 / 16];
+  alignas(16) static Four<u32> memory[99 * 1024 / 16];
   return memory;
 }
 

@@ -155,17 +155,17 @@ class KernelChecks:
             q, k, v, *gate = self._on_gpu(projected)[:, :total].split(list(attention.widths), dim=1)
             cpu_q, cpu_k, cpu_v, *cpu_gate = projected[:, :total].split(list(attention.widths), dim=1)
 
-            q = self._ops.rope_and_cache(q, k, v, norms, rotary.at(rows.positions), rows, kv)
-            rotation = cpu_rotary.at(cpu_rows.positions)
-            yield Comparison(
-                q, self._reference.rope_and_cache(cpu_q, cpu_k, cpu_v, cpu_norms, rotation, cpu_rows, cpu_kv)
-            )
+            rotation, cpu_rotation = rotary.at(rows.positions), cpu_rotary.at(cpu_rows.positions)
+            scale = attention.scale
+            out = self._ops.rope_and_attend((q, k, v), gate[0] if gate else None, norms, rotation, scale, rows, kv)
+            cpu_q = self._reference.rope_and_cache(cpu_q, cpu_k, cpu_v, cpu_norms, cpu_rotation, cpu_rows, cpu_kv)
             written = replace(cpu_kv, pool=kv.pool.cpu())
             stored = (read_positions(cache, 0, FIRST_POSITION, FIRST_POSITION + count) for cache in (written, cpu_kv))
             yield Comparison(*(vectors.movedim(2, 0) for vectors in stored))
+            # Both sides round q to BF16, and read the GPU's own keys and values.
+            cpu_q = cpu_q.bfloat16()
             yield Comparison(
-                self._ops.attend(q, gate[0] if gate else None, attention.scale, rows, kv),
-                self._reference.attend(q.cpu(), cpu_gate[0] if gate else None, attention.scale, cpu_rows, written),
+                out, self._reference.attend(cpu_q, cpu_gate[0] if gate else None, scale, cpu_rows, written)
             )
 
     def _routed_experts(self, index: int) -> Iterator[Comparison]:

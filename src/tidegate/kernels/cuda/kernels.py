@@ -1,4 +1,4 @@
-"""An NVIDIA GPU runs the matmuls and the router's top-k in CUDA, and the other kernels in Triton."""
+"""An NVIDIA GPU runs the matmuls, the top-k and a short step's attention in CUDA, and the rest in Triton."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tidegate.kernels.cuda.attention import can_fuse, decode_attention
 from tidegate.kernels.cuda.compiler import Constants
 from tidegate.kernels.cuda.device import CudaDevice
 from tidegate.kernels.cuda.matmul import (
@@ -19,7 +20,7 @@ from tidegate.kernels.cuda.matmul import (
     to_mma_order,
 )
 from tidegate.kernels.layout import MAX_DENSE_GEMV_ROWS, FfnLayout
-from tidegate.kernels.operands import Ffn, Matrix, Router
+from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, Rotation, Router
 from tidegate.kernels.quant.formats import Format
 from tidegate.kernels.triton.kernels import BF16, F32, TritonKernels
 
@@ -97,3 +98,21 @@ class CudaKernels(TritonKernels):
         }
         self.gpu.run_cuda("topk", constants, (count, 1), -(-experts // 32) * 32, logits, router.bias, ids, topk_weights)
         return ids, topk_weights
+
+    def rope_and_attend(
+        self,
+        qkv: Sequence[Tensor],
+        gate: Tensor | None,
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        scale: float,
+        rows: BatchRows,
+        kv: KvLayer,
+    ) -> Tensor:
+        count, heads = len(qkv[0]), qkv[0].shape[1] // kv.layout.head_dim
+        if not can_fuse(heads, rows, kv):
+            return super().rope_and_attend(qkv, gate, norms, rotation, scale, rows, kv)
+        out, splits = self.activations(*qkv[0].shape), self._splits(count, heads, kv, extra=1)
+        decode_attention(self.gpu, qkv, norms, rotation, scale, rows, kv, splits)
+        self._merge_splits(*splits, gate, rows, out)
+        return out

@@ -36,6 +36,7 @@ from tidegate.kernels.triton import router as router_kernels
 BF16, F32 = torch.bfloat16, torch.float32
 # Triton spends half of the pipeline's stages on the page table. With fewer, a page's load would overlap nothing.
 PREFILL_STAGES = 5
+LOG2_E = math.log2(math.e)
 MAX_ROUTER_GEMV_ROWS = 8  # The router's GEMV reads its weights again for each row.
 
 
@@ -109,42 +110,55 @@ class TritonKernels(Kernels):
     def attend(self, q: Tensor, gate: Tensor | None, scale: float, rows: BatchRows, kv: KvLayer) -> Tensor:
         _, heads, head_dim = q.shape
         out = self.workspace.take(BF16, len(q), heads * head_dim)
-        scale *= math.log2(math.e)
-        shape = {"HEADS": heads, "D": head_dim}
-        cache = {"KV_HEADS": kv.layout.heads, "KV_TYPE": kv.layout.type.value, "WINDOW": kv.window}
-        gating = {
-            "GATE": None if gate is None else "head" if gate.shape[1] == heads else "element",
-            "GATE_STRIDE": 0 if gate is None else gate.stride(0),
-        }
         if rows.blocks is not None:
             self.gpu.run_triton(
-                attention.prefill_attention, (heads, len(rows.blocks)), q, gate, out, scale, rows.blocks,
-                rows.positions, rows.sequences, *pages_of(kv), **shape, **cache, **gating,
-                BLOCK=PREFILL_BLOCK_ROWS, num_warps=8, num_stages=PREFILL_STAGES,
+                attention.prefill_attention, (heads, len(rows.blocks)), q, gate, out, scale * LOG2_E, rows.blocks,
+                rows.positions, rows.sequences, *pages_of(kv), **_attention_constants(heads, kv),
+                **_gate_constants(heads, gate), BLOCK=PREFILL_BLOCK_ROWS, num_warps=8, num_stages=PREFILL_STAGES,
             )  # fmt: skip
         if rows.decode_rows:
-            splits = self._splits(rows.decode_rows, kv)
-            partial = self.workspace.take(F32, rows.decode_rows, heads, splits, head_dim)
-            lse = self.workspace.take(F32, rows.decode_rows, heads, splits)
+            partial, lse = self._splits(rows.decode_rows, heads, kv)
             self.gpu.run_triton(
-                attention.decode_attention, (kv.layout.heads, splits, rows.decode_rows), q, partial, lse, scale,
-                rows.actual_decode_rows, rows.positions, rows.sequences, *pages_of(kv), **shape, **cache,
-                BLOCK=max(next_power_of_2(heads // kv.layout.heads), 16), num_warps=4, num_stages=3,
+                attention.decode_attention, (kv.layout.heads, lse.shape[2], len(lse)), q, partial, lse, scale * LOG2_E,
+                rows.actual_decode_rows, rows.positions, rows.sequences, *pages_of(kv),
+                **_attention_constants(heads, kv), BLOCK=max(next_power_of_2(heads // kv.layout.heads), 16),
+                num_warps=4, num_stages=3,
             )  # fmt: skip
-            # In a large step, a program for each head would take longer to start than to run.
-            program_heads = math.gcd(heads, 8) if rows.decode_rows > MAX_DECODE_GRAPH_ROWS else 1
-            self.gpu.run_triton(
-                attention.merge_splits, (heads // program_heads, rows.decode_rows), partial, lse, gate, out, splits,
-                rows.actual_decode_rows, **shape, **gating, BLOCK=max(next_power_of_2(splits), 4),
-                PROGRAM_HEADS=program_heads, num_warps=1,
-            )  # fmt: skip
+            self._merge_splits(partial, lse, gate, rows, out)
         return out
 
-    def _splits(self, decode_rows: int, kv: KvLayer) -> int:
-        """Returns enough splits to fill the GPU. A global layer always gets several, since one row may be very long."""
+    def _splits(self, decode_rows: int, heads: int, kv: KvLayer, extra: int = 0) -> tuple[Tensor, Tensor]:
+        """Returns room for the outputs and the log-sum-exps of enough splits to fill the GPU, and of `extra` more.
+
+        A global layer always gets several, since one row may be very long.
+        """
         to_fill_gpu = -(-2 * self.gpu.multiprocessors // (decode_rows * kv.layout.heads))
         wanted = min(to_fill_gpu, kv.window // PAGE_TOKENS + 1) if kv.window else max(to_fill_gpu, 8)
-        return min(wanted, MAX_ATTENTION_SPLITS, MAX_STEP_SPLITS // decode_rows)
+        shape = decode_rows, heads, min(wanted + extra, MAX_ATTENTION_SPLITS, MAX_STEP_SPLITS // decode_rows)
+        return self.workspace.take(F32, *shape, kv.layout.head_dim), self.workspace.take(F32, *shape)
+
+    def _merge_splits(self, partial: Tensor, lse: Tensor, gate: Tensor | None, rows: BatchRows, out: Tensor) -> None:
+        decode_rows, heads, splits, head_dim = partial.shape
+        # In a large step, a program for each head would take longer to start than to run.
+        program_heads = math.gcd(heads, 8) if decode_rows > MAX_DECODE_GRAPH_ROWS else 1
+        block = max(next_power_of_2(splits), 4)
+        self.gpu.run_triton(
+            attention.merge_splits, (heads // program_heads, decode_rows), partial, lse, gate, out, splits,
+            rows.actual_decode_rows, HEADS=heads, D=head_dim, **_gate_constants(heads, gate),
+            BLOCK=block, PROGRAM_HEADS=program_heads, num_warps=max(block * head_dim // 2048, 1),
+        )  # fmt: skip
+
+
+def _attention_constants(heads: int, kv: KvLayer) -> dict[str, object]:
+    layout = kv.layout
+    cache = {"KV_HEADS": layout.heads, "KV_TYPE": layout.type.value, "WINDOW": kv.window}
+    return {"HEADS": heads, "D": layout.head_dim, **cache}
+
+
+def _gate_constants(heads: int, gate: Tensor | None) -> dict[str, object]:
+    if gate is None:
+        return {"GATE": None, "GATE_STRIDE": 0}
+    return {"GATE": "head" if gate.shape[1] == heads else "element", "GATE_STRIDE": gate.stride(0)}
 
 
 def pages_of(kv: KvLayer) -> tuple[Tensor, Tensor, int, int]:

@@ -3,23 +3,16 @@
 //
 // A decode step waits for this kernel, so it avoids TOP_K rounds of finding a maximum. It finds a threshold that few
 // experts reach, and each of those then counts the better ones.
-#include <ptx.cuh>
+#include "warp.cuh"
 
 using namespace tg;
 
 constexpr int WARPS = (EXPERTS + 31) / 32;
-constexpr u32 FULL_MASK = 0xffffffff;
 
 // Returns an integer that sorts as the float does, and is never 0.
 TG_INLINE u32 sortable(float value) {
   const u32 bits = __float_as_uint(value);
   return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
-}
-
-TG_INLINE float warp_sum(float value) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(FULL_MASK, value, distance);
-  return value;
 }
 
 // Returns this thread's expert's probability. Every warp computes the whole denominator.
@@ -29,8 +22,7 @@ TG_INLINE float softmax(float logit) {
   __syncthreads();
   float peak = logit, sum = 0.0f;
   for (int id = threadIdx.x % 32; id < EXPERTS; id += 32) peak = fmaxf(peak, logits[id]);
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(FULL_MASK, peak, distance));
+  peak = warp_max(peak);
   for (int id = threadIdx.x % 32; id < EXPERTS; id += 32) sum += expf(logits[id] - peak);
   return expf(logit - peak) / warp_sum(sum);
 }
