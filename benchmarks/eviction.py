@@ -5,7 +5,7 @@
 It cuts an agent's conversation out of Markdown, Python and JSON files, by default this repository's. The engine reads
 it on one CPU thread, and routes each token as decoding it would. The routing is then replayed against a model of
 `dispatch.cu`, with one step for each tool result and one for each token of a reply. Only the replies' misses count,
-from the second reply on. The model finds its victims exactly, where `lru.cuh` approximates.
+from the second reply on. The model finds its victims exactly, where `eviction.cuh` approximates.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from tidegate.startup.resolve import resolve_model
 ROOT = Path(__file__).parent.parent
 SUFFIXES = PROSE, CODE, JSON = ".md", ".py", ".json"
 CACHE_SHARES = (0.15, 0.25, 0.35, 0.5, 0.7)
-KEEP_BONUS, EVICT_FIRST = 4, 1  # as in dispatch.cu and lru.cuh
+KEEP_BONUS, EVICT_FIRST = 4, 1  # as in dispatch.cu and eviction.cuh
 FIRST_TICK, NEVER = 1 << 20, 1 << 60
 Ints = NDArray[np.int64]
 

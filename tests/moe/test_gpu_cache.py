@@ -1,6 +1,7 @@
 """The expert cache's tables stay sound while the GPU looks experts up and the host resizes the cache."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from tidegate.kernels.cuda.dispatch import EXPERT_LOCATION, NEVER, NOTHING, SLOT
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.matmul import GEMV_TILE
 from tidegate.moe.experts import StepRows
+from tidegate.moe.offload.gpu_cache import PRELOADED
 from tidegate.moe.offload.host_store import ABSENT
 
 EXPERTS, TOP_K, LAYERS = 16, 3, (1, 2, 3)
+HALF_LIFE = 8 * len(LAYERS)  # in look-ups
 
 
 @pytest.fixture
@@ -42,6 +45,12 @@ def let_a_step_pass(experts):
         look_up(experts, layer, [[-1] * TOP_K])
 
 
+def slot_priority(experts, layer, expert):
+    tables = experts._cache.tables
+    slot = tables.locations[layer, expert].cpu().numpy().view(EXPERT_LOCATION)["slot"][0]
+    return None if slot == NOTHING else int(tables.slot_tables[layer].priorities[slot])
+
+
 def cached_experts(experts, pool):
     """Checks that each cached expert has its own bytes, in a slab of the cache's."""
     model, found = experts._plan.footprint.model, set()
@@ -56,13 +65,13 @@ def cached_experts(experts, pool):
     return found
 
 
-def test_it_keeps_the_most_recent_experts_while_kv_pages_and_the_workspace_take_slabs(engine):
+def test_it_keeps_the_most_used_experts_while_kv_pages_and_the_workspace_take_slabs(engine):
     experts, pool = engine.experts, engine.runner._pool
-    rng, last_used, slabs, kv_slabs = random.Random(0), {}, experts._slabs, []
+    rng, counts, slabs, kv_slabs = random.Random(0), Counter(), experts._slabs, []
     slots_per_slab = slabs.slab_bytes // experts._store.layouts[1].nbytes
     workspace_slabs, evictions = engine.plan.workspace_slabs, 0
-    present = cached_experts(experts, pool)
-    for step in range(60):
+    present, passing = cached_experts(experts, pool), set()
+    for _ in range(60):
         before = present
         if rng.random() < 0.4:
             while kv_slabs:
@@ -75,18 +84,32 @@ def test_it_keeps_the_most_recent_experts_while_kv_pages_and_the_workspace_take_
             present = cached_experts(experts, pool)
             assert len(present) == min(len(before), len(slabs.idle) * slots_per_slab)
             evictions += len(before - present)
+            used = set()
         else:
             layer, ids = rng.choice(LAYERS), rng.sample(range(EXPERTS), TOP_K)
             let_a_step_pass(experts)
             look_up(experts, layer, [ids, ids[::-1]])
-            last_used |= {(layer, expert): step for expert in ids}
+            used = {(layer, expert) for expert in ids}
+            counts = Counter({key: count * 0.5 ** ((len(LAYERS) + 1) / HALF_LIFE) for key, count in counts.items()})
+            counts.update(used)
             present = cached_experts(experts, pool)
-            assert {(layer, expert) for expert in ids} <= present or not slabs.idle
+            assert used <= present or not slabs.idle
+            # An expert that does not clearly lead the one that it displaces is only passing through.
+            passing = passing - used | {key for key in used - before if slot_priority(experts, *key) == PRELOADED}
         experts._cache.check_invariants(slabs.idle)
         assert len(present) <= len(LAYERS) * EXPERTS // 4
-        newest_evicted = max((last_used.get(key, -1) for key in before - present), default=-1)
-        assert all(last_used.get(key, -1) >= newest_evicted for key in present)
+        most_used_evicted = max((counts[key] for key in before - present - passing), default=0)
+        assert all(counts[key] >= 0.95 * most_used_evicted for key in present - used)  # Priorities are rounded.
     assert evictions
+
+
+def test_an_expert_in_frequent_use_outlasts_newer_ones(engine):
+    """LRU would evict the first three, since the others fill the cache after their last use."""
+    experts = engine.experts
+    for ids in [[0, 1, 2]] * 6 + [[first, first + 1, first + 2] for first in range(3, 15, 3)]:
+        look_up(experts, 1, [ids])
+        let_a_step_pass(experts)
+    assert {(1, 0), (1, 1), (1, 2)} <= cached_experts(experts, engine.runner._pool)
 
 
 def test_the_checks_find_a_planted_leak(experts):
@@ -97,7 +120,7 @@ def test_the_checks_find_a_planted_leak(experts):
     for table, index, wrong, message in [
         (slots, (filled, 1), NOTHING, "a slot leaked"),
         (cache.tables.locations.view(-1, len(EXPERT_LOCATION)), (owner, 0), 0, "an expert and its slot disagree"),
-        (cache.tables.slot_tables[1].used_at, filled, NEVER, "usable slots"),
+        (cache.tables.slot_tables[1].priorities, filled, NEVER, "usable slots"),
     ]:
         cache.check_invariants(idle)
         right, table[index] = int(table[index]), wrong

@@ -112,7 +112,7 @@ def launch_everything(gpu):
         )
     ops.route(x, Router(torch.empty(EXPERTS, HIDDEN), any_tensor, TOP_K, True, None, 1.0))
     slots = {0: SlotTable(any_tensor, any_tensor, dense_layout.nbytes)}
-    tables = CacheTables(torch.empty(1, EXPERTS, 4), any_tensor, slots)
+    tables = CacheTables(torch.empty(1, EXPERTS, 5), any_tensor, slots)
     handoff = Handoff(gpu, CpuLibrary(1), tables, [dense_layout], TOP_K, len(x))
     dispatch(ops, ids, GEMV_TILE, tables, 0, x)
     misses = dispatch(ops, ids, GEMV_TILE, tables, 0, x, handoff.capacity).misses

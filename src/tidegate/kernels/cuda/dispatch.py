@@ -11,7 +11,7 @@ from tidegate.kernels.cuda.kernels import CudaKernels
 from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles
 
 # Each of these is a struct in `cuda/csrc/moe_tables.cuh`, and is held on the GPU as int64.
-EXPERT_LOCATION = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot")])
+EXPERT_LOCATION = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot", "priority")])
 SLOT = np.dtype([(name, np.int64) for name in ("address", "owner")])
 STEP_ROWS = np.dtype([(name, np.int64) for name in ("real", "prompt_begin", "prompt_end")])
 METER = np.dtype([("bytes", "f4"), ("nanoseconds", "u4"), ("ns_per_byte", "f4"), ("startup_ns_per_byte", "f4")])
@@ -20,7 +20,7 @@ CACHE_STATE = np.dtype(
     [("rows", STEP_ROWS), ("split", CPU_SPLIT), *((name, np.int64) for name in ("clock", "hits", "fetches", "on_cpu"))]
 )
 NOTHING = -1  # This is the slot of an expert that has none, and the owner of an empty slot.
-NEVER = np.iinfo(np.int64).max  # A slot has this time of last use while the cache does not hold it.
+NEVER = np.iinfo(np.int64).max  # A slot has this priority while the cache does not hold it.
 
 THREADS = 512
 MAX_EXPERTS = THREADS  # A layer's experts each get a thread.
@@ -28,10 +28,10 @@ MAX_EXPERTS = THREADS  # A layer's experts each get a thread.
 
 @dataclass(frozen=True)
 class SlotTable:
-    """These are the cache's slots for experts of one size, and the time of each one's last use."""
+    """These are the cache's slots for experts of one size. The one with the lowest priority is evicted first."""
 
     slots: Tensor
-    used_at: Tensor
+    priorities: Tensor
     expert_bytes: int
 
 
@@ -85,7 +85,7 @@ def dispatch(
         table = tables.slot_tables[layer]
         lists = take(torch.int64, 1 + min(count, experts), 2), take(torch.int64, 1 + min(count, cpu_capacity), 2)
         misses, expert_bytes = Misses(Tiles(tiles[1], assignments, tile_tokens), *lists), table.expert_bytes
-        cached = [table.slots, table.used_at, len(table.used_at), *lists]
+        cached = [table.slots, table.priorities, len(table.priorities), *lists]
     constants = {
         "CACHED": misses is not None,
         "THREADS": THREADS,
@@ -94,7 +94,7 @@ def dispatch(
         "TOP_K": ids.shape[1],
         "TILE_TOKENS": tile_tokens,
         "OUTPUT_CHUNKS": expert_outputs.shape[1] * expert_outputs.itemsize // 16,
-        "MOE_LAYERS": len(tables.slot_tables),
+        "MOE_LAYERS": max(len(tables.slot_tables), 1),
         "EXPERT_BYTES": expert_bytes,
         "CPU_CAPACITY": cpu_capacity or 0,
     }

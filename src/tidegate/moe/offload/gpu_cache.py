@@ -1,9 +1,10 @@
 """The expert cache: the routed experts that are kept in VRAM, in the pool's idle slabs.
 
-Experts are evicted in LRU order, in two places:
-- During a step, the GPU evicts one for each miss that it fetches over PCIe. That code is in `dispatch.cu` and `lru.cuh`
-  in `kernels/cuda/csrc`, so that the step never waits for the host. The experts that a prompt fetches are the next to
-  go, except those of its last tokens, so a prompt reuses a few slots and leaves the rest of the cache alone.
+An expert's priority is the count of its uses, each of which loses half of its weight in eight steps. The experts with
+the lowest are evicted, in two places:
+- During a step, the GPU evicts one for each miss that it fetches over PCIe. That code is in `dispatch.cu` and
+  `eviction.cuh` in `kernels/cuda/csrc`, so that the step never waits for the host. The experts that a prompt fetches
+  are the next to go, except those of its last tokens, so a prompt reuses a few slots and leaves the rest alone.
 - Between steps, when KV pages or the prefill workspace take slabs, `ExpertCache._evict_to_fit` here evicts as many
   as no longer fit.
 
@@ -24,8 +25,9 @@ from tidegate.moe.offload.cpu_split import CpuSplit
 from tidegate.moe.offload.host_store import ExpertStore
 from tidegate.planning.plan import Plan
 
-# These stand for a slot's time of last use. Both come before the first step's, so such slots are reused first.
-EMPTY, PRELOADED = 0, 1  # The second is `lru.cuh`'s EVICT_FIRST.
+# These priorities are below that of any expert that has been used, so such slots are reused first.
+EMPTY, PRELOADED = 0, 1  # The second is `eviction.cuh`'s EVICT_FIRST.
+FIRST_TICK = 2**20  # The clock starts so late that an unused expert's count has decayed to nothing.
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class HostTables:
 
     locations: NDArray[np.void]  # Every expert of the model has an EXPERT_LOCATION.
     slots: NDArray[np.void]  # Each SLOT has an address, and the index of the expert that owns it.
-    used_at: NDArray[np.int64]  # Each slot has a time of last use, which is NEVER while it is not usable.
+    priorities: NDArray[np.int64]  # Each slot has a priority, which is NEVER while it is not usable.
 
 
 class ExpertCache:
@@ -111,7 +113,7 @@ class ExpertCache:
             if preload:
                 self._preload(size_class, tables)
             self._gpu.upload(tables.slots.view(np.int64), size_class.table.slots)
-            self._gpu.upload(tables.used_at, size_class.table.used_at)
+            self._gpu.upload(tables.priorities, size_class.table.priorities)
         self._gpu.upload(locations.view(np.int64), self.tables.locations.view(-1))
 
     def reload(self) -> None:
@@ -124,10 +126,10 @@ class ExpertCache:
             is_on_host = host[owners[filled]] != 0
             kept, lost = filled[is_on_host], filled[~is_on_host]
             locations["device"][owners[lost]], locations["slot"][owners[lost]] = 0, NOTHING
-            owners[lost], tables.used_at[lost] = NOTHING, EMPTY
+            owners[lost], tables.priorities[lost] = NOTHING, EMPTY
             self._copy_in(owners[kept], host[owners[kept]], kept, tables, size_class.expert_bytes)
             self._gpu.upload(tables.slots.view(np.int64), size_class.table.slots)
-            self._gpu.upload(tables.used_at, size_class.table.used_at)
+            self._gpu.upload(tables.priorities, size_class.table.priorities)
         self._gpu.upload(locations.view(np.int64), self.tables.locations.view(-1))
 
     def check_invariants(self, idle_slabs: Collection[int]) -> None:
@@ -138,9 +140,9 @@ class ExpertCache:
         for size_class in self._classes:
             tables = self._download_tables(size_class, locations)
             usable = set(size_class.usable_slots(idle_slabs))
-            assert set(np.flatnonzero(tables.used_at <= clock)) == usable, "the usable slots are not the idle slabs'"
+            assert set(np.flatnonzero(tables.priorities <= clock)) == usable, "the usable slots are not the idle slabs'"
             filled = np.flatnonzero(tables.slots["owner"] != NOTHING)
-            assert set(filled) == usable - set(np.flatnonzero(tables.used_at == EMPTY)), "a slot leaked"
+            assert set(filled) == usable - set(np.flatnonzero(tables.priorities == EMPTY)), "a slot leaked"
             experts = tables.slots["owner"][filled]
             assert np.isin(experts // self._shape[1], size_class.layers).all(), "an expert is in a slot of another size"
             assert len(set(experts)) == len(experts) and not expected[experts].any(), "an expert is in VRAM twice"
@@ -149,37 +151,37 @@ class ExpertCache:
         assert is_consistent.all(), "an expert and its slot disagree"
 
     def _evict_to_fit(self, tables: HostTables, slot_count: int) -> None:
-        """Evicts the least recently used experts, whichever slabs they are in, until at most `slot_count` remain."""
+        """Evicts the experts of the lowest priority, from whichever slabs, until at most `slot_count` remain."""
         owners = tables.slots["owner"]
         filled = np.flatnonzero(owners != NOTHING)
-        newest_first = filled[np.argsort(-tables.used_at[filled], kind="stable")]
-        evicted = newest_first[slot_count:]
+        highest_first = filled[np.argsort(-tables.priorities[filled], kind="stable")]
+        evicted = highest_first[slot_count:]
         tables.locations["device"][owners[evicted]] = 0
         tables.locations["slot"][owners[evicted]] = NOTHING
         owners[evicted] = NOTHING
 
     def _move_into(self, usable: NDArray[np.intp], tables: HostTables, expert_bytes: int) -> None:
         """Makes these the usable slots, and moves the experts that lie in other slots into the vacant ones."""
-        owners, used_at = tables.slots["owner"], tables.used_at
+        owners, priorities = tables.slots["owner"], tables.priorities
         filled = np.flatnonzero(owners != NOTHING)
         sources, vacant = np.setdiff1d(filled, usable), np.setdiff1d(usable, filled)
         targets = vacant[: len(sources)]
-        experts, times = owners[sources], used_at[sources]
+        experts, moved_priorities = owners[sources], priorities[sources]
         owners[sources] = NOTHING
-        used_at[owners == NOTHING] = NEVER
-        used_at[vacant] = EMPTY
-        used_at[targets] = times
+        priorities[owners == NOTHING] = NEVER
+        priorities[vacant] = EMPTY
+        priorities[targets] = moved_priorities
         self._copy_in(experts, tables.slots["address"][sources], targets, tables, expert_bytes)
 
     def _preload(self, size_class: SizeClass, tables: HostTables) -> None:
         """Fills the empty slots from host memory, taking an expert from each layer in turn."""
         candidates = np.arange(len(tables.locations)).reshape(self._shape)[size_class.layers].T.ravel()
-        empty = np.flatnonzero(tables.used_at == EMPTY)
+        empty = np.flatnonzero(tables.priorities == EMPTY)
         host = self._store.host.ravel()
         is_only_on_host = (tables.locations["device"][candidates] == 0) & (host[candidates] != 0)
         experts = candidates[is_only_on_host][: len(empty)]
         targets = empty[: len(experts)]
-        tables.used_at[targets] = PRELOADED
+        tables.priorities[targets] = PRELOADED
         self._copy_in(experts, host[experts], targets, tables, size_class.expert_bytes)
 
     def _copy_in(
@@ -204,8 +206,8 @@ class ExpertCache:
         offsets_in_slab = np.arange(len(slots)) % per_slab * expert_bytes
         slots["address"] = pool.data_ptr() + slab_of_slot * plan.slab_bytes + offsets_in_slab
         slots["owner"] = NOTHING
-        used_at = np.full(len(slots), NEVER)
-        table = SlotTable(self._gpu.tensor(slots.view(np.int64)), self._gpu.tensor(used_at), expert_bytes)
+        priorities = np.full(len(slots), NEVER)
+        table = SlotTable(self._gpu.tensor(slots.view(np.int64)), self._gpu.tensor(priorities), expert_bytes)
         layers = [index for index, layout in self._store.layouts.items() if layout.nbytes == expert_bytes]
         return SizeClass(expert_bytes, layers, slab_of_slot, plan.cache_limit * len(layers), table)
 
@@ -214,13 +216,15 @@ class ExpertCache:
 
     def _download_tables(self, size_class: SizeClass, locations: NDArray[np.void]) -> HostTables:
         table = size_class.table
-        return HostTables(locations, self._gpu.download(table.slots)().view(SLOT), self._gpu.download(table.used_at)())
+        return HostTables(
+            locations, self._gpu.download(table.slots)().view(SLOT), self._gpu.download(table.priorities)()
+        )
 
 
 def initial_state(rows: StepRows, split: CpuSplit | None) -> NDArray[np.void]:
     """Returns the CACHE_STATE before the first step. Without a `split`, the CPU's share is fixed at 0."""
     state = np.zeros(1, CACHE_STATE)
-    state["rows"], state["clock"] = tuple(rows), PRELOADED
+    state["rows"], state["clock"] = tuple(rows), FIRST_TICK
     if split:
         pcie, cpu = ((0, 0, 1e9 / rate, 1e9 / rate) for rate in (split.rates.pcie, split.rates.cpu))
         state["split"] = pcie, cpu, split.rates.token_cost, -1 if split.fixed_share is None else split.fixed_share

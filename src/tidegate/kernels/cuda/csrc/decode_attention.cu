@@ -2,8 +2,8 @@
 // step waits for latencies, not for bytes. So the keys and values of earlier steps are loaded before `pdl_wait`, and
 // those of this step are never read back from their page.
 //
-// A thread block takes one KV head of one row, whose GROUP query heads are the rows of each MMA. Split 0 attends to this
-// step's keys, and the other splits share the pages. `merge_splits` in triton/attention.py then combines them.
+// A thread block takes one KV head of one row, whose GROUP query heads are the rows of each MMA. Split 0 attends to
+// this step's keys, and the other splits share the pages. `merge_splits` in triton/attention.py then combines them.
 #include "warp.cuh"
 
 using namespace tg;
@@ -63,7 +63,8 @@ struct Rope {
     const float factor = HAS_NORM ? rsqrtf(warp_sum(squares) / D + EPS) : 1.0f;
     LaneValues result;
 #pragma unroll
-    for (int i = 0; i < LANE_DIMS; i += 2) result.pairs[i / 2] = bf16_pair(factor * rotated[i], factor * rotated[i + 1]);
+    for (int i = 0; i < LANE_DIMS; i += 2)
+      result.pairs[i / 2] = bf16_pair(factor * rotated[i], factor * rotated[i + 1]);
     return result;
   }
 };
@@ -136,7 +137,7 @@ struct Softmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float(&own)[4] = weights[half];
+      float (&own)[4] = weights[half];
       float peak = maxima[half];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -149,12 +150,14 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) own[i] = exp2f(own[i] - peak), sums[half] += own[i];
 #pragma unroll
-      for (int dim = 0; dim < PART_DIMS / 8; ++dim) outputs[dim][2 * half] *= rescale, outputs[dim][2 * half + 1] *= rescale;
+      for (int dim = 0; dim < PART_DIMS / 8; ++dim)
+        outputs[dim][2 * half] *= rescale, outputs[dim][2 * half + 1] *= rescale;
     }
     const auto pair = [&](int half, int first) { return bf16_pair(weights[half][first], weights[half][first + 1]); };
 #pragma unroll
     for (int dim = 0; dim < PART_DIMS / 8; ++dim)
-      mma(outputs[dim], pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2), tile.value_pair(0, dim), tile.value_pair(2, dim));
+      mma(outputs[dim], pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2), tile.value_pair(0, dim),
+          tile.value_pair(2, dim));
   }
 
   TG_INLINE void share(Shared& shared) const {
@@ -176,7 +179,8 @@ struct Softmax {
   }
 };
 
-// Combines the warps' results into the split's outputs and log-sum-exps. One head's entries lie `splits` after the last.
+// Combines the warps' results into the split's outputs and log-sum-exps. One head's entries lie `splits` after the
+// last.
 TG_INLINE void store_split(const Shared& shared, int splits, float* partial, float* lse) {
 #pragma unroll
   for (int first = 0; first < GROUP * D / 4; first += 32 * WARPS) {

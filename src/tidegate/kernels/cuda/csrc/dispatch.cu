@@ -7,7 +7,7 @@
 #include <ptx.cuh>
 
 #include "cpu_split.cuh"
-#include "lru.cuh"
+#include "eviction.cuh"
 
 using namespace tg;
 
@@ -100,13 +100,11 @@ TG_INLINE MissRank rank_misses(bool is_miss, bool is_pinned, const Demand& deman
   return rank;
 }
 
-// Gives the slot to the expert, and returns its address. When a step uses more experts than the cache holds, LRU would
-// evict each just before its next use. So an expert that displaces one used within the last step is not kept either.
-TG_INLINE u64 take_slot(int victim, int expert, bool is_worth_keeping, i64 now, Slot* slots, i64* used_at,
-                        ExpertLocation* locations) {
+// Gives the slot to the expert, and returns its address. When a step uses more experts than the cache holds, each could
+// be evicted just before its next use. So an expert is kept only if it leads its victim by more than one step.
+TG_INLINE u64 take_slot(int victim, int expert, i64 priority, Slot* slots, i64* priorities, ExpertLocation* locations) {
   const Slot slot = slots[victim];
-  const bool was_cold = used_at[victim] <= EVICT_FIRST || now - used_at[victim] > MOE_LAYERS;
-  used_at[victim] = is_worth_keeping && was_cold ? now : EVICT_FIRST;
+  priorities[victim] = priority - priorities[victim] > MOE_LAYERS ? priority : EVICT_FIRST;
   if (slot.owner >= 0) locations[slot.owner].device = 0, locations[slot.owner].slot = -1;
   slots[victim].owner = expert;
   locations[expert].device = slot.address, locations[expert].slot = victim;
@@ -117,7 +115,7 @@ TG_INLINE u64 take_slot(int victim, int expert, bool is_worth_keeping, i64 now, 
 // room for the hits' tiles, and when CACHED for as many again for the fetched experts.
 extern "C" __global__ void __launch_bounds__(THREADS)
     dispatch(const int* ids, i64 assignment_count, i64 first_expert, ExpertLocation* locations, CacheState* state,
-             int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* used_at, i64 slot_count,
+             int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* priorities, i64 slot_count,
              List<Copy>* copies, List<CpuAssignment>* cpu_assignments) {
   __shared__ Demand demand;
   __shared__ Lengths lengths;
@@ -148,8 +146,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (CACHED) {
     const i64 now = before.clock + 1;
     const bool is_cached = is_hit && location.slot >= 0, is_worth_keeping = count && demand.is_worth_keeping[id];
-    const i64 last_use = is_cached && !is_worth_keeping ? used_at[location.slot] : now;
-    if (is_cached) used_at[location.slot] = now;  // This protects it while the victims are chosen.
+    i64 priority = EVICT_FIRST;
+    if (is_worth_keeping) {
+      priority = locations[expert].priority = priority_after_use(location.priority, now);
+    } else if (is_cached) {
+      priority = priorities[location.slot];
+    }
+    if (is_cached) priorities[location.slot] = now;  // This protects it while the victims are chosen.
 
     CpuSplit split = updated(before.split);
     const bool is_miss = count && !location.device;
@@ -161,13 +164,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (is_for_cpu) first = atomicAdd(&lengths.on_cpu, count), is_on_cpu[id] = true, cpu_weights[id] = location.host;
 
     const int hits = __syncthreads_count(is_hit), fetches = __syncthreads_count(is_fetched);
-    if (fetches) find_victims(used_at, slot_count, now, fetches, victims);
-    if (is_cached && !is_worth_keeping) used_at[location.slot] = last_use;
+    if (fetches) find_victims(priorities, slot_count, now, fetches, victims);
+    if (is_cached) priorities[location.slot] = priority;
     if (is_fetched) {
       // If no slot is left, nothing is copied, and the matmul reads the expert over PCIe itself.
       const int victim = victims[later_misses];
       const u64 address =
-          victim < 0 ? location.mapped : take_slot(victim, expert, is_worth_keeping, now, slots, used_at, locations);
+          victim < 0 ? location.mapped : take_slot(victim, expert, priority, slots, priorities, locations);
       (*copies)[later_misses] = {location.mapped, address};
       append_tiles(tiles + tile_capacity, lengths.fetched_tiles, address, first, count);
     }

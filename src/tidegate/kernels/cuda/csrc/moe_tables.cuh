@@ -17,6 +17,7 @@ struct ExpertLocation {
   u64 mapped;  // This is the host's copy as the GPU addresses it, or 0 if that is not pinned.
   u64 host;
   i64 slot;  // This is negative if the expert is not in VRAM, or is resident and so never evicted.
+  i64 priority;  // This counts its uses, whether it was cached or not (see eviction.cuh).
 };
 
 struct Slot {
