@@ -63,10 +63,14 @@ def test_a_mistake_in_a_matmul_is_reported_at_every_start(self_tested, monkeypat
     assert report_of(self_tested)
 
 
-@pytest.mark.parametrize("wrong_scale", [0.5, float("nan")])
-def test_a_mistake_in_attention_is_reported(self_tested, monkeypatch, wrong_scale):
-    attend = CudaKernels.attend
-    monkeypatch.setattr(CudaKernels, "attend", lambda ops, q, gate, _, *rest: attend(ops, q, gate, wrong_scale, *rest))
+@pytest.mark.parametrize(("wrong_scale", "factor"), [(0.5, 1), (None, float("nan"))])
+def test_a_mistake_in_attention_is_reported(self_tested, monkeypatch, wrong_scale, factor):
+    attend = CudaKernels.rope_and_attend
+
+    def with_a_wrong_scale(ops, qkv, gate, norms, rotation, scale, *rest):
+        return attend(ops, qkv, gate, norms, rotation, wrong_scale or scale, *rest) * factor
+
+    monkeypatch.setattr(CudaKernels, "rope_and_attend", with_a_wrong_scale)
     assert all(line.startswith("  attention") for line in report_of(self_tested))
 
 

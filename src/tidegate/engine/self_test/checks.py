@@ -214,12 +214,12 @@ class KernelChecks:
 
 
 def _consecutive_rows(count: int, device: torch.device) -> BatchRows:
-    """A decode step's tokens attend one by one, and a prefill's in blocks."""
+    """A decode step's tokens attend one by one. So do a longer step's first two, and the others attend in blocks."""
     positions = FIRST_POSITION + torch.arange(count, device=device)
     if count <= MAX_DECODE_GRAPH_ROWS:
         return BatchRows(positions, torch.zeros_like(positions), count, None)
-    blocks = [(first, min(count - first, PREFILL_BLOCK_ROWS)) for first in range(0, count, PREFILL_BLOCK_ROWS)]
-    return BatchRows(positions, torch.zeros_like(positions), 0, torch.tensor(blocks, device=device))
+    blocks = [(first, min(count - first, PREFILL_BLOCK_ROWS)) for first in range(2, count, PREFILL_BLOCK_ROWS)]
+    return BatchRows(positions, torch.zeros_like(positions), 2, torch.tensor(blocks, device=device))
 
 
 def _read(expert: StoredFfn) -> Ffn:
