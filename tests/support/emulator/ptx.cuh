@@ -177,7 +177,9 @@ inline u32 bf16_pair(float low, float high) {
 inline float half_of(u32 pair, int which) { return float_from_bf16(pair >> 16 * which); }
 
 inline u32 bf16_pair_fma(u32 a, u32 b, u32 c) {
-  return bf16_pair(half_of(a, 0) * half_of(b, 0) + half_of(c, 0), half_of(a, 1) * half_of(b, 1) + half_of(c, 1));
+  // In doubles, since a CPU is slow with subnormal floats.
+  const auto half = [](u32 pair, int which) { return double(half_of(pair, which)); };
+  return bf16_pair(half(a, 0) * half(b, 0) + half(c, 0), half(a, 1) * half(b, 1) + half(c, 1));
 }
 
 // Lane 4g + t holds: of a, rows g (a0, a2) and g + 8 (a1, a3) at columns 2t, 2t + 1 (a0, a1) and those plus 8;

@@ -15,6 +15,9 @@ from tidegate.kernels.quant.formats import Format
 GEMV_TILE = 8
 MAX_GEMV_TOKENS_PER_EXPERT = 8  # With more on average, the GEMM is quicker than several GEMV tiles for each expert.
 MANY_TILES = 32  # So many tiles fill the GPU several times over.
+# A table has room for more tiles than most steps use, and starting a block for each of those would take a tenth of the
+# time. So beyond this many, the GEMV's blocks take several tiles in turn.
+MAX_GRID_TILES = 96
 GEMM_WARPS = 8
 MAX_GEMM_CHUNKS = 15  # With more chunks in a staged row, a thread block would need over 99 KB of shared memory.
 FLOATS = {Format.F32, Format.F16, Format.BF16}
@@ -107,7 +110,9 @@ def routed_matmul(gpu: CudaDevice, shape: MatmulShape, tiles: Tiles, x: Tensor, 
     per_input = out.shape[0] // x.shape[0]
     constants = {**shape.constants, "ROUTED": True, "ASSIGNMENTS_PER_INPUT": per_input, "TOKENS": tiles.tokens}
     launch = _gemv if tiles.tokens == GEMV_TILE else _gemm
-    launch(gpu, shape, constants, tiles.table.shape[0], (None, 0, tiles.table, tiles.assignments, x), out)
+    launch(
+        gpu, shape, constants, tiles.table.shape[0], (None, len(tiles.table), tiles.table, tiles.assignments, x), out
+    )
 
 
 def get_rows(gpu: CudaDevice, matrix: Matrix, row_ids: Tensor | None, out: Tensor) -> None:
@@ -130,8 +135,8 @@ class GemvSplit(NamedTuple):
 def gemv_split(shape: MatmulShape, tokens: int, tiles: int) -> GemvSplit:
     """Two rounds of two K steps measured best for a launch of a few microseconds, and four rounds for a long one.
 
-    With many tokens, reading x costs more than reading the weights, so each load of x serves twice as many rows. Staged
-    formats lack the shared memory for that, and floats the registers.
+    With many tokens or tiles, reading x costs more than reading the weights, so each load of x serves twice as many
+    rows. Staged formats lack the shared memory for that, and floats the registers.
     """
     steps = shape.columns // GPU_COLUMN_STEP
     unroll = 1 if steps % 2 else 2
@@ -139,7 +144,7 @@ def gemv_split(shape: MatmulShape, tokens: int, tiles: int) -> GemvSplit:
     most_warps = max(loads // 4, 2) if tiles >= MANY_TILES else max(loads // 2, 4)
     warps = max(warps for warps in range(1, min(most_warps, 12) + 1) if loads % warps == 0)
     has_room = not any(format in FLOATS or _staged_chunks(format, unroll) for format in shape.formats)
-    return GemvSplit(warps, unroll, 2 if tokens > GEMV_TILE and has_room else 1)
+    return GemvSplit(warps, unroll, 2 if (tokens > GEMV_TILE or tiles >= MANY_TILES) and has_room else 1)
 
 
 def _staged_chunks(format: Format, steps: int) -> int:
@@ -155,8 +160,10 @@ def _gemv(gpu: CudaDevice, shape: MatmulShape, constants: Constants, tiles: int,
     warps, unroll, row_tiles = gemv_split(shape, tokens, tiles)
     top, bottom = (_staged_chunks(format, unroll) for format in shape.formats)
     split = {"WARPS": warps, "UNROLL": unroll, "ROW_TILES": row_tiles, "TOP_CHUNKS": top, "BOTTOM_CHUNKS": bottom}
-    constants = {**constants, **split, "Output": out.dtype}
-    grid = -(-shape.rows // (row_tiles * (8 if shape.bottom else 16))), tiles
+    stride = 32 if Format.Q4_K in shape.formats else 64
+    constants = {**constants, **split, "FRAGMENT_STRIDE": stride, "Output": out.dtype, "AHEAD": False, "MIN_BLOCKS": 0}
+    constants["TAKES_SEVERAL_TILES"] = several = bool(constants["ROUTED"]) and tiles > MAX_GRID_TILES
+    grid = -(-shape.rows // (row_tiles * (8 if shape.bottom else 16))), MAX_GRID_TILES if several else tiles
     shared = warps * 8 * (top + bottom) * 16
     gpu.run_cuda("gemv", constants, grid, 32 * warps, *inputs, out, out.stride(0), shared=shared)
 
@@ -169,6 +176,7 @@ def _gemm(gpu: CudaDevice, shape: MatmulShape, constants: Constants, tiles: int,
         top = bottom = 0
     stages = 2 if top else 3
     constants = {**constants, "WARPS": GEMM_WARPS, "STAGES": stages, "TOP_CHUNKS": top, "BOTTOM_CHUNKS": bottom}
+    constants["FRAGMENT_STRIDE"] = 32  # MMA order rests on this.
     grid = -(-shape.rows // (GEMM_WARPS * (16 if shape.bottom else 32))), tiles
     shared = stages * tokens * GPU_COLUMN_STEP * 2 + GEMM_WARPS * 16 * (top + bottom) * 16
     gpu.run_cuda("gemm", constants, grid, 32 * GEMM_WARPS, *inputs, out, shared=shared)

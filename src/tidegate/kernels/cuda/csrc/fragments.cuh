@@ -1,8 +1,8 @@
 // This header dequantizes each kind of group (see quant/csrc/groups.h) to a fragment: 16 weights in the BF16 registers
 // that one lane gives to the tensor cores.
 //
-// At a byte or less for each weight, instructions are as scarce as bandwidth. So all codes but 8-bit integers are
-// converted two at a time, and their scale is rounded to BF16. That error is far below the format's own.
+// At a byte or less for each weight, instructions are as scarce as bandwidth. So codes are converted two at a time,
+// and their scale is rounded to BF16. That error is far below the format's own.
 #pragma once
 #include <ptx.cuh>
 
@@ -43,38 +43,57 @@ TG_INLINE Fragment to_fragment(Floats weights) {
   return fragment;
 }
 
-TG_INLINE Fragment to_fragment(const Codes& codes) { return to_fragment(to_floats(codes)); }
-
 TG_INLINE u32 twice(float value) { return bf16_pair(value, value); }
 
 // Each of these is a pair of BF16 values. SIGNS is also a pair of -0.
-constexpr u32 ONES = 0x3f803f80, MINUS_128S = 0xc300c300, SIGNS = 0x80008000;
+constexpr u32 MINUS_128S = 0xc300c300, SIGNS = 0x80008000;
 
-// Returns the first or the last two bytes of a word as BF16, plus 128. A byte below 128 that is placed in the mantissa
-// of 128 needs no conversion.
-TG_INLINE u32 plus_128(u32 bytes, int which) { return pick_bytes(bytes, in_register(0x43), which ? 0x4342 : 0x4140); }
+// An integer code needs no conversion: as the low byte of a BF16, it reads as exactly 2^-133 of itself. So one FMA
+// gives two weights. A scale of 2^133 would overflow, so such a fragment holds its weights in units of CODE_UNIT.
+constexpr float CODE_UNIT = 0x1p32f, SCALE_FACTOR = 0x1p101f, OFFSET_FACTOR = 1 / CODE_UNIT;
 
-// Returns scale * (code - centre) + offset for each of 16 codes.
-TG_INLINE Fragment centred_fragment(const u32 (&words)[4], u32 centre, u32 scale, u32 offset) {
+// Returns what the sums over a kind of group's fragments must be multiplied by.
+TG_INLINE float fragment_unit(const void*) { return 1.0f; }
+TG_INLINE float fragment_unit(const Codes*) { return CODE_UNIT; }
+template <int BITS>
+TG_INLINE float fragment_unit(const CentredCodes<BITS>*) {
+  return CODE_UNIT;
+}
+template <const auto& GRID>
+TG_INLINE float fragment_unit(const TernaryPoints<GRID>*) {
+  return CODE_UNIT;
+}
+
+// Returns scale * code + offset for 16 unsigned bytes. Both pairs have been multiplied by their factors.
+TG_INLINE Fragment code_fragment(const u32 (&words)[4], u32 scale, u32 offset) {
   Fragment fragment;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const u32 centred = bf16_pair_fma(plus_128(words[i / 2], i % 2), ONES, MINUS_128S + centre * 0x10001);
-    fragment.pairs[i] = bf16_pair_fma(centred, scale, offset);
-  }
+  for (int i = 0; i < 8; ++i)
+    fragment.pairs[i] = bf16_pair_fma(pick_bytes(words[i / 2], 0, i % 2 ? 0x4342 : 0x4140), scale, offset);
   return fragment;
+}
+
+// The offset comes from the rounded scale, and CENTRE is a power of two, so the centre's weight is exactly zero.
+template <u32 CENTRE>
+TG_INLINE Fragment centred_fragment(const u32 (&words)[4], float scale) {
+  const u32 scales = twice(scale * SCALE_FACTOR);
+  return code_fragment(words, scales, bf16_pair_fma(scales, SIGNS | CENTRE * 0x10001, SIGNS));
+}
+
+// Formats with signed codes have no offset.
+TG_INLINE Fragment to_fragment(const Codes& codes) {
+  const auto biased = [&](int i) { return codes.words[i] ^ 0x80 * EACH_BYTE; };
+  return centred_fragment<128>({biased(0), biased(1), biased(2), biased(3)}, codes.scale);
 }
 
 template <int BITS>
 TG_INLINE Fragment to_fragment(const CentredCodes<BITS>& codes) {
-  return centred_fragment(codes.words, 1 << (BITS - 1), twice(codes.scale), SIGNS);
+  return centred_fragment<1 << (BITS - 1)>(codes.words, codes.scale);
 }
 
-// Centring these too keeps the offset small, and with it the error of rounding it to BF16.
 template <int BITS>
 TG_INLINE Fragment to_fragment(const SmallCodes<BITS>& codes) {
-  constexpr u32 CENTRE = 1 << (BITS - 1);
-  return centred_fragment(codes.words, CENTRE, twice(codes.scale), twice(codes.offset + CENTRE * codes.scale));
+  return code_fragment(codes.words, twice(codes.scale * SCALE_FACTOR), twice(codes.offset * OFFSET_FACTOR));
 }
 
 // Lanes look up points all over an IQ grid, which shared memory serves better than the L1 cache.
@@ -113,6 +132,10 @@ template <const auto& GRID>
 TG_INLINE Fragment to_fragment(const TernaryPoints<GRID>& points) {
   return to_fragment(centred(points, shared_grid<GRID>()));
 }
+
+// Returns the first or the last two bytes of a word as BF16, plus 128. A byte below 128 that is placed in the mantissa
+// of 128 needs no conversion.
+TG_INLINE u32 plus_128(u32 bytes, int which) { return pick_bytes(bytes, in_register(0x43), which ? 0x4342 : 0x4140); }
 
 template <const auto& GRID>
 TG_INLINE Fragment to_fragment(const Points<GRID>& points) {

@@ -130,7 +130,8 @@ TG_INLINE void multiply(const BlockWork& work, const u16* x, const u32* sources,
       const u32 pair = bf16_pair(gated(a[i], a[2 + i]), gated(b[i], b[2 + i]));
       if (token < work.tile.count) *reinterpret_cast<u32*>(result) = pair;
     } else if (token < work.tile.count) {
-      *reinterpret_cast<u64*>(result) = bf16_pair(a[i], a[2 + i]) | u64(bf16_pair(b[i], b[2 + i])) << 32;
+      const auto pair = [&](const float (&sum)[4]) { return bf16_pair(top_result(sum[i]), bottom_result(sum[2 + i])); };
+      *reinterpret_cast<u64*>(result) = pair(a) | u64(pair(b)) << 32;
     }
   }
 }
@@ -138,7 +139,7 @@ TG_INLINE void multiply(const BlockWork& work, const u16* x, const u32* sources,
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemm(u64 weights, i64 tokens, const Tile* tiles, const int* assignments, const u16* x, u16* out) {
   pdl_wait();
-  const BlockWork work(weights, tokens, tiles, assignments);
+  const BlockWork work(weights, tokens, tiles, assignments, blockIdx.y);
   if (work.tile.count == 0) return;
   // These are kept in shared memory because registers are scarce.
   __shared__ u32 sources[TOKENS], results[TOKENS];

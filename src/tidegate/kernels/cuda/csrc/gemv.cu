@@ -24,17 +24,8 @@ TG_INLINE void pdl_wait_and_launch() {
   pdl_launch_dependents();
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    gemv(u64 weights, i64 tokens, const Tile* tiles, const int* assignments, const u16* x, Output* out,
-         i64 out_stride) {
+TG_INLINE void multiply(const BlockWork& work, const u16* x, Output* out, i64 out_stride) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  if (WAITS_FOR_TILES) pdl_wait_and_launch();
-  const BlockWork work(weights, tokens, tiles, assignments);
-  if (ROUTED && work.tile.count == 0) {
-    if (!WAITS_FOR_TILES) pdl_wait_and_launch();
-    return;
-  }
-
   const auto top_row = [&](int m) { return int(blockIdx.x * ROW_TILES + m) * (GATED ? 8 : 16) + lane / 4; };
   const auto bottom_row = [&](int m) { return top_row(m) + (GATED ? 0 : 8); };
   const u16* inputs[TOKEN_TILES];
@@ -42,18 +33,26 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   for (int n = 0; n < TOKEN_TILES; ++n)
     inputs[n] = x + work.input_row(8 * n + lane / 4) * COLUMNS + u32(lane_column(0));
 
+  const auto first_step = [&](int round) { return (round * WARPS + warp) * UNROLL; };
+  RowPair<UNROLL> fetched[ROUNDS][ROW_TILES];
+  const auto fetch = [&](int round) {
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m)
+      fetched[round][m].fetch(work, min(top_row(m), ROWS - 1), min(bottom_row(m), ROWS - 1), first_step(round),
+                              dynamic_shared_memory());
+  };
+
   float sums[TILES][4] = {};
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
-    const u32 first = (round * WARPS + warp) * UNROLL;
-    RowPair<UNROLL> rows[ROW_TILES];
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
-      rows[m].fetch(work, min(top_row(m), ROWS - 1), min(bottom_row(m), ROWS - 1), first, dynamic_shared_memory());
+    const u32 first = first_step(round);
+    const RowPair<UNROLL>(&rows)[ROW_TILES] = fetched[round];
+    if (round == 0 || !AHEAD) fetch(round);
+    if (AHEAD && round + 1 < ROUNDS) fetch(round + 1);
     if (round == 0) prepare_formats();
     if (!WAITS_FOR_TILES && round == 0) pdl_wait_and_launch();
     const auto input = [&](int n, int i) {
-      return load_fragment(inputs[n] + first * K_STEP + (i / 2 * K_STEP + i % 2 * 32));
+      return load_fragment(inputs[n] + first * K_STEP + (i / 2 * K_STEP + i % 2 * FRAGMENT_STRIDE));
     };
     Fragment preloaded[2 * UNROLL];
     if (PRELOADS_X) {
@@ -92,8 +91,23 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       const int token = t % TOKEN_TILES * 8 + lane % 4 * 2 + i;
       if (token >= work.tile.count) continue;
       Output* row = out + work.output_row(token) * out_stride;
-      if (top < ROWS) store(row + top, GATED ? gated(total[i], total[2 + i]) : total[i]);
-      if (!GATED && bottom < ROWS) store(row + bottom, total[2 + i]);
+      if (top < ROWS) store(row + top, GATED ? gated(total[i], total[2 + i]) : top_result(total[i]));
+      if (!GATED && bottom < ROWS) store(row + bottom, bottom_result(total[2 + i]));
     }
   }
+}
+
+// If ROUTED, `count` is the length of the table of tiles, whose unused entries come last. Otherwise it counts the
+// tokens.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, MIN_BLOCKS)
+    gemv(u64 weights, i64 count, const Tile* tiles, const int* assignments, const u16* x, Output* out, i64 out_stride) {
+  if (WAITS_FOR_TILES) pdl_wait_and_launch();
+  for (int index = blockIdx.y;;) {
+    const BlockWork work(weights, count, tiles, assignments, index);
+    if (ROUTED && work.tile.count == 0) break;
+    multiply(work, x, out, out_stride);
+    if (!TAKES_SEVERAL_TILES || (index += gridDim.y) >= count) return;
+    __syncthreads();
+  }
+  if (!WAITS_FOR_TILES) pdl_wait_and_launch();
 }

@@ -5,7 +5,8 @@
 // cuda/matmul.py defines the constants. Top and Bottom are formats, at TOP_OFFSET and BOTTOM_OFFSET from the weights'
 // address, and each matrix is [ROWS, COLUMNS]. A thread block has WARPS warps and takes at most TOKENS tokens. If
 // ROUTED, blockIdx.y names a tile of one expert's assignments, and ASSIGNMENTS_PER_INPUT of those read the same row of
-// x. TOP_CHUNKS and BOTTOM_CHUNKS size the staging buffers (see staging.cuh).
+// x. TOP_CHUNKS and BOTTOM_CHUNKS size the staging buffers (see staging.cuh), and FRAGMENT_STRIDE is
+// packed_weights.cuh's.
 #pragma once
 #include "staging.cuh"
 #include "moe_tables.cuh"
@@ -17,13 +18,14 @@ struct BlockWork {
   Tile tile;
   const int* assignments;
 
-  TG_INLINE BlockWork(u64 weights, i64 tokens, const Tile* tiles, const int* assignments) : assignments(assignments) {
+  TG_INLINE BlockWork(u64 weights, i64 tokens, const Tile* tiles, const int* assignments, int index)
+      : assignments(assignments) {
     if (ROUTED) {
       // This load bypasses the L1 cache, where a block that PDL started early could find the previous layer's tiles.
-      const uint4 words = __ldcg(reinterpret_cast<const uint4*>(tiles) + blockIdx.y);
+      const uint4 words = __ldcg(reinterpret_cast<const uint4*>(tiles) + index);
       tile = {words.x | u64(words.y) << 32, int(words.z), int(words.w)};
     } else {
-      tile = {weights, int(blockIdx.y * TOKENS), min(int(tokens - blockIdx.y * TOKENS), TOKENS)};
+      tile = {weights, index * TOKENS, min(int(tokens) - index * TOKENS, TOKENS)};
     }
   }
 
@@ -59,6 +61,13 @@ TG_INLINE void prepare_formats() {
   if (Bottom::ID != Top::ID) prepare<32 * WARPS>(static_cast<GroupOf<Bottom>*>(nullptr));
 }
 
-TG_INLINE float gated(float gate, float up) { return quotient(gate, 1.0f + __expf(-gate)) * up; }
+// These turn a sum over a format's fragments into the true one.
+TG_INLINE float top_result(float sum) { return sum * fragment_unit(static_cast<GroupOf<Top>*>(nullptr)); }
+TG_INLINE float bottom_result(float sum) { return sum * fragment_unit(static_cast<GroupOf<Bottom>*>(nullptr)); }
+
+TG_INLINE float gated(float top_sum, float bottom_sum) {
+  const float gate = top_result(top_sum);
+  return quotient(gate, 1.0f + __expf(-gate)) * bottom_result(bottom_sum);
+}
 
 }  // namespace tg

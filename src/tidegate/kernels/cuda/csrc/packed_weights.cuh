@@ -1,8 +1,9 @@
 // This header says which weights each lane of a warp loads, and how it holds them until they are multiplied.
 //
 // Four lanes share a matrix row and advance along it in K steps of K_STEP columns. In a step, each lane takes two
-// fragments of 16 weights that lie 32 columns apart, because that is what 16 bytes of Q4_K hold. A dot product may add
-// its columns in any order, as long as the activations come in the same order.
+// fragments of 16 weights. A dot product may add its columns in any order, as long as the activations come in the same
+// order. The two lie FRAGMENT_STRIDE columns apart: 32, which is what 16 bytes of Q4_K hold, or else 64, at which the
+// four lanes read one cache line of x together.
 #pragma once
 #include "fragments.cuh"
 
@@ -11,7 +12,8 @@ namespace tg {
 constexpr int K_STEP = 128;
 
 TG_INLINE SplitIndex lane_column(SplitIndex step, int fragment = 0) {
-  return {step.varying * K_STEP + (threadIdx.x & 2) * 32 + (threadIdx.x & 1) * 16, step.fixed * K_STEP + fragment * 32};
+  const u32 lane = FRAGMENT_STRIDE == 32 ? (threadIdx.x & 2) * 32 + (threadIdx.x & 1) * 16 : threadIdx.x % 4 * 16;
+  return {step.varying * K_STEP + lane, step.fixed * K_STEP + fragment * FRAGMENT_STRIDE};
 }
 
 // A lane's two fragments stay packed from their load until their use, so that many loads can be in flight.
@@ -41,7 +43,8 @@ struct PackedWeights<BF16, Floats> {
   TG_INLINE void fetch(Matrix m, u32 row, SplitIndex step) {
     const u8* start = BF16::block_at(m, row, lane_column(step));
     fragments[0] = join(load<Four<u32>>(start), load<Four<u32>>(start + 16));
-    fragments[1] = join(load<Four<u32>>(start + 64), load<Four<u32>>(start + 80));
+    fragments[1] =
+        join(load<Four<u32>>(start + 2 * FRAGMENT_STRIDE), load<Four<u32>>(start + 2 * FRAGMENT_STRIDE + 16));
   }
   TG_INLINE Fragment fragment(int which) const { return fragments[which]; }
 };
@@ -63,12 +66,32 @@ struct PackedWeights<Q4_K> {
 
   TG_INLINE Fragment fragment(int which) const {
     const u32 byte = 0x4440 | (threadIdx.x & 2) | which;
-    SmallCodes<4> codes;
+    // The high nibbles stay where they are, which makes their codes 16 times as large.
+    const auto codes = [&](int i) { return nibbles.at[i] & (0x0f * EACH_BYTE << 4 * which); };
+    const float scale_unit = header.scale_unit() * (which ? SCALE_FACTOR / 16 : SCALE_FACTOR);
+    const float scale = scale_unit * float(__byte_perm(header.scales(is_second_half), 0, byte));
+    const float offset =
+        header.offset_unit() * OFFSET_FACTOR * float(__byte_perm(header.minimums(is_second_half), 0, byte));
+    return code_fragment({codes(0), codes(1), codes(2), codes(3)}, twice(scale), twice(offset));
+  }
+};
+
+// Most files have their other weights in 8 bits. One load brings all four scales of a K step.
+template <>
+struct PackedWeights<Q8_PLANES> {
+  Four<u32> codes[2];
+  u64 scales;
+
+  TG_INLINE void fetch(Matrix m, u32 row, SplitIndex step) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) codes.words[i] = fields<4>(nibbles.at[i], 4 * which);
-    codes.scale = header.scale_unit() * float(__byte_perm(header.scales(is_second_half), 0, byte));
-    codes.offset = header.offset_unit() * float(__byte_perm(header.minimums(is_second_half), 0, byte));
-    return to_fragment(codes);
+    for (int i = 0; i < 2; ++i) codes[i] = load<Four<u32>>(Q8_PLANES::codes_at(m, row, lane_column(step, i)));
+    scales = load<u64>(Q8_PLANES::scale_at(m, row, K_STEP * step));
+  }
+
+  TG_INLINE Fragment fragment(int which) const {
+    const u32 bytes = 0x10 + u32(lane_column(0, which)) / 32 * 0x22, (&words)[4] = codes[which].at;
+    const float scale = float_from_f16(__byte_perm(u32(scales), u32(scales >> 32), bytes));
+    return to_fragment(Codes{{words[0], words[1], words[2], words[3]}, scale});
   }
 };
 
