@@ -110,7 +110,7 @@ def test_attention_over_chunks_and_decode_rows(gpu, normal, case):
         (12, 128, None, Rope(64, 5e5, Yarn(32, 64, 32, 1, 1.35)), True, 2),
         (18, 128, 70, Rope(128, 1e4), True, 2),
         (32, 256, None, Rope(64, 1e7), True, 1),
-        (2, 64, 12, Rope(64, 1e4, interleaved=True), False, 19),
+        (2, 64, 12, Rope(64, 1e4, interleaved=True), False, 15),
     ],
 )
 def test_fused_decode_attention(gpu, normal, heads, head_dim, window, rope, has_norms, new_tokens):

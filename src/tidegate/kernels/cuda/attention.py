@@ -6,16 +6,17 @@ from torch import Tensor
 
 from tidegate.kernels.cuda.compiler import Constants
 from tidegate.kernels.cuda.device import CudaDevice
-from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS, PAGE_TOKENS, KvType
+from tidegate.kernels.layout import PAGE_TOKENS, KvType
 from tidegate.kernels.operands import TRANSIENT, BatchRows, HeadNorms, KvLayer, Rotation
 from tidegate.kernels.triton.kernels import LOG2_E, pages_of
 
+MAX_ROWS = 16  # With more, repeating RoPE in every split costs more than a launch.
 HEAD_SIZES = 64, 128, 256
 MAX_GROUP = 16  # The query heads of one KV head are the rows of one MMA.
 
 
 def can_fuse(heads: int, rows: BatchRows, kv: KvLayer) -> bool:
-    layout, is_short = kv.layout, rows.blocks is None and rows.decode_rows <= MAX_DECODE_GRAPH_ROWS
+    layout, is_short = kv.layout, rows.blocks is None and rows.decode_rows <= MAX_ROWS
     return (
         is_short and layout.type is KvType.BF16 and layout.head_dim in HEAD_SIZES and heads <= MAX_GROUP * layout.heads
     )
@@ -36,11 +37,12 @@ def decode_attention(
     count, heads, split_count, head_dim = splits[0].shape
     parts, key_tiles = min(head_dim // 64, 2), PAGE_TOKENS // 16
     new_rows, outputs = (
-        4 * MAX_DECODE_GRAPH_ROWS * head_dim,
+        4 * MAX_ROWS * head_dim,
         4 * key_tiles * (heads // kv.layout.heads) * (head_dim + 4),
     )
     shared = 2 * MAX_GROUP * head_dim + max(new_rows, outputs) + 2048  # The queries come first, and small arrays last.
     constants: Constants = {
+        "MAX_ROWS": MAX_ROWS,
         "HEADS": heads,
         "KV_HEADS": kv.layout.heads,
         "D": head_dim,

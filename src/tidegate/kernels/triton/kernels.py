@@ -77,7 +77,7 @@ class TritonKernels(Kernels):
         """Returns [T, splits, E], whose sum over the splits is the logits."""
         count, (experts, hidden) = len(x), router.weight.shape
         # A short step needs small blocks, and split-K, to keep many SMs busy.
-        block, step = (16, 128) if count <= MAX_GRAPH_ROWS else (64, 64)
+        block, step = (16, 128) if count <= 128 else (64, 64)
         splits = math.gcd(hidden // step, ROUTER_SPLITS) if MAX_ROUTER_GEMV_ROWS < count <= MAX_GRAPH_ROWS else 1
         logits = self.workspace.take(F32, count, splits, experts)
         if count <= MAX_ROUTER_GEMV_ROWS:

@@ -1,4 +1,4 @@
-// This kernel fuses QK-norm, RoPE and the write to a BF16 KV cache with attention, for a step of up to 32 rows. Such a
+// This kernel fuses QK-norm, RoPE and the write to a BF16 KV cache with attention, for a step of up to MAX_ROWS. Such a
 // step waits for latencies, not for bytes. So the keys and values of earlier steps are loaded before `pdl_wait`, and
 // those of this step are never read back from their page.
 //
@@ -8,11 +8,11 @@
 
 using namespace tg;
 
-constexpr int GROUP = HEADS / KV_HEADS, MAX_ROWS = 32, UNSEEN = 1 << 30;  // UNSEEN is in every row's future.
+constexpr int GROUP = HEADS / KV_HEADS, UNSEEN = 1 << 30;  // UNSEEN is in every row's future.
 constexpr int KEY_TILES = PAGE / 16;  // A warp takes 16 keys of each page, and one of PARTS of the values' dimensions.
 constexpr int WARPS = KEY_TILES * PARTS, PART_DIMS = D / PARTS, LANE_DIMS = D / 32;
 constexpr float MASKED_SCORE = -1e30f;  // With -inf, a warp that sees no key would compute -inf - -inf.
-static_assert(GROUP <= 16 && PART_DIMS % 64 == 0);
+static_assert(GROUP <= 16 && MAX_ROWS % 16 == 0 && MAX_ROWS <= 32 && PART_DIMS % 64 == 0);
 
 struct alignas(2 * LANE_DIMS) LaneValues {
   u32 pairs[LANE_DIMS / 2];
@@ -218,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const bool is_new = lane < gridDim.y && sequences[lane] == sequences[row];
   const int new_position = is_new ? int(positions[lane]) : UNSEEN;
   const int cached = __reduce_min_sync(FULL_MASK, new_position);
-  if (warp == 0) shared.new_positions[lane] = new_position;
+  if (threadIdx.x < MAX_ROWS) shared.new_positions[lane] = new_position;
   // Returns this head's keys on a page. Its values follow those of all the heads.
   constexpr int TO_VALUES = KV_HEADS * PAGE * D;
   const auto keys_on = [&, pages = table + sequences[row] * table_stride](int page) {
