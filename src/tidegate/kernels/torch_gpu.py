@@ -34,6 +34,8 @@ class TorchGpu(Device):
         self.multiprocessors = properties.multi_processor_count
         self._set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self._streams: dict[str, torch.cuda.Stream] = defaultdict(torch.cuda.Stream)
+        # PCIe is the bottleneck, so a kernel that copies must not wait behind a matmul's thread blocks.
+        self._streams["copy"] = torch.cuda.Stream(priority=-1)
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._pinned: dict[int, Tensor] = {}
 

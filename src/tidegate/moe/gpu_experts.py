@@ -56,19 +56,26 @@ class GpuExperts:
             handoff.locate(ids, layer)
         cpu_capacity = (handoff.capacity if handoff else 0) if self._plan.streams_experts else None
         work, buffers = self._dispatch(layer, x, ids, cpu_capacity)
+        if (misses := work.misses) is None:
+            ops.routed_ffn(layout, work.hits, buffers)
+            return buffers.outputs.view(*ids.shape, -1)
         # The misses start first, so that PCIe and the CPU work while the GPU computes the hits.
-        if misses := work.misses:
-            with gpu.stream("copy", after=gpu.record_event()):
-                fetch(ops, misses, self._cache.tables, layer)
-                ops.routed_ffn(layout, misses.tiles, buffers)
-                fetched = gpu.record_event()
-            if handoff:
-                handoff.post(misses.cpu_assignments, layout, x)
+        with gpu.stream("copy", after=gpu.record_event()):
+            fetch(ops, misses, self._cache.tables, layer)
+            if has_two_parts := len(misses.parts) == 2:
+                first_part_arrived = gpu.record_event()
+                fetch(ops, misses, self._cache.tables, layer, part=1)
+            ops.routed_ffn(layout, misses.parts[-1], buffers)
+            fetched = gpu.record_event()
+        if handoff:
+            handoff.post(misses.cpu_assignments, layout, x)
         ops.routed_ffn(layout, work.hits, buffers)
-        if misses:
-            if handoff:
-                handoff.collect(misses.cpu_assignments, buffers.outputs)
-            gpu.wait_event(fetched)
+        if has_two_parts:
+            gpu.wait_event(first_part_arrived)
+            ops.routed_ffn(layout, misses.parts[0], buffers)
+        if handoff:
+            handoff.collect(misses.cpu_assignments, buffers.outputs)
+        gpu.wait_event(fetched)
         return buffers.outputs.view(*ids.shape, -1)
 
     def for_prefill(self, rows: int) -> Compute:

@@ -145,7 +145,7 @@ class Footprint:
         config = self.model.config
         row_bytes = 2 * (layer.ffn.gate.rows + 2 * config.hidden) if layer.ffn else 0
         if layer.router:
-            index_bytes = 80  # for sorting one token-expert assignment
+            index_bytes = 96  # for sorting one token-expert assignment
             all_to_all = 0 if self.replicas == 1 else 4 * 2 * config.hidden
             assignments = config.top_k * (2 * (layer.experts[0].gate.rows + config.hidden) + index_bytes)
             row_bytes += 4 * layer.router.rows + self.replicas * (2 * config.hidden + assignments + all_to_all)

@@ -9,6 +9,7 @@ from torch import Tensor
 from tidegate.kernels.cuda.device import Argument
 from tidegate.kernels.cuda.kernels import CudaKernels
 from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles
+from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS
 
 # Each of these is a struct in `cuda/csrc/moe_tables.cuh`, and is held on the GPU as int64.
 EXPERT_LOCATION = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot", "priority")])
@@ -50,7 +51,7 @@ class CacheTables:
 
 @dataclass(frozen=True)
 class Misses:
-    tiles: Tiles  # These cover the assignments whose experts `copies` brings into VRAM.
+    parts: list[Tiles]  # These cover the assignments whose experts each part of `copies` brings into VRAM.
     copies: Tensor  # List<Copy>
     cpu_assignments: Tensor  # List<CpuAssignment>
 
@@ -78,13 +79,15 @@ def dispatch(
     """
     count, experts, take = ids.numel(), tables.experts, ops.workspace.take
     ranges, assignments = (by_expert := take(torch.int32, 2 * experts + count)).split([2 * experts, count])
-    tiles = take(torch.int64, 2, min(count, count // tile_tokens + experts), 2)
+    fetch_parts = 1 if len(ids) <= MAX_DECODE_GRAPH_ROWS else 2  # A decode step cannot spare the launches.
+    tiles = take(torch.int64, 1 + fetch_parts, min(count, count // tile_tokens + experts), 2)
     misses, expert_bytes = None, 0
     cached: list[Argument] = [None] * 5
     if cpu_capacity is not None:
         table = tables.slot_tables[layer]
         lists = take(torch.int64, 1 + min(count, experts), 2), take(torch.int64, 1 + min(count, cpu_capacity), 2)
-        misses, expert_bytes = Misses(Tiles(tiles[1], assignments, tile_tokens), *lists), table.expert_bytes
+        parts = [Tiles(part, assignments, tile_tokens) for part in tiles[1:]]
+        misses, expert_bytes = Misses(parts, *lists), table.expert_bytes
         cached = [table.slots, table.priorities, len(table.priorities), *lists]
     constants = {
         "CACHED": misses is not None,
@@ -97,16 +100,19 @@ def dispatch(
         "MOE_LAYERS": max(len(tables.slot_tables), 1),
         "EXPERT_BYTES": expert_bytes,
         "CPU_CAPACITY": cpu_capacity or 0,
+        "FETCH_PARTS": fetch_parts if misses else 1,
     }
-    clearing_blocks = min(-(-count // (THREADS // 32)), 2 * ops.gpu.multiprocessors)
+    clearing_blocks = min((count - 1) // (THREADS // 32), 2 * ops.gpu.multiprocessors)
     arguments = ids, count, layer * experts, tables.locations, tables.state, by_expert, tiles, expert_outputs
     ops.gpu.run_cuda("dispatch", constants, (1 + clearing_blocks, 1), THREADS, *arguments, *cached)
     return Dispatched(Tiles(tiles[0], assignments, tile_tokens), ranges.view(experts, 2), misses)
 
 
-def fetch(ops: CudaKernels, misses: Misses, tables: CacheTables, layer: int) -> None:
-    """Copies the misses that take PCIe into their slots."""
+def fetch(ops: CudaKernels, misses: Misses, tables: CacheTables, layer: int, part: int = 0) -> None:
+    """Copies one part of the misses that take PCIe into their slots."""
     # Eight thread blocks nearly fill PCIe 5. With more than 16, their reads only queue up and delay the mailbox and the
     # experts that are already in VRAM.
     expert_bytes = tables.slot_tables[layer].expert_bytes
-    ops.gpu.run_cuda("fetch", {}, (16, 1), THREADS, misses.copies, expert_bytes, tables.state)
+    ops.gpu.run_cuda(
+        "fetch", {"PARTS": len(misses.parts), "PART": part}, (16, 1), THREADS, misses.copies, expert_bytes, tables.state
+    )

@@ -25,13 +25,14 @@ struct Demand {
 
 // These are the lengths of the lists that the threads append to.
 struct Lengths {
-  int sorted, hit_tiles, fetched_tiles, misses, on_cpu;
+  int sorted, hit_tiles, fetched_tiles[FETCH_PARTS], misses, on_cpu;
 };
 
 // An assignment with a negative expert id is skipped: it is in no tile, and its row of `expert_outputs`, of
-// OUTPUT_CHUNKS times 16 bytes, is zero. The blocks after the first write those zeros, with a warp for each row.
+// OUTPUT_CHUNKS times 16 bytes, is zero. A warp writes each row, in the blocks after the first if there are any.
 TG_INLINE void clear_skipped(const int* ids, int assignment_count, void* expert_outputs) {
-  const int warps = (gridDim.x - 1) * THREADS / 32, warp = ((blockIdx.x - 1) * THREADS + threadIdx.x) / 32;
+  const int first_block = gridDim.x > 1, warps = (gridDim.x - first_block) * THREADS / 32;
+  const int warp = ((blockIdx.x - first_block) * THREADS + threadIdx.x) / 32;
   for (int assignment = warp; assignment < assignment_count; assignment += warps)
     if (ids[assignment] < 0)
       for (int chunk = threadIdx.x % 32; chunk < OUTPUT_CHUNKS; chunk += 32)
@@ -112,7 +113,7 @@ TG_INLINE u64 take_slot(int victim, int expert, i64 priority, Slot* slots, i64* 
 }
 
 // `sorted` gets each expert's first entry and count as two ints, and then the assignments sorted by expert. `tiles` has
-// room for the hits' tiles, and when CACHED for as many again for the fetched experts.
+// room for the hits' tiles, and when CACHED for as many again for each part of the fetched experts.
 extern "C" __global__ void __launch_bounds__(THREADS)
     dispatch(const int* ids, i64 assignment_count, i64 first_expert, ExpertLocation* locations, CacheState* state,
              int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* priorities, i64 slot_count,
@@ -127,13 +128,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (is_expert) demand.count[id] = 0, demand.first_assignment[id] = 1 << 30, demand.is_worth_keeping[id] = false;
   if (id == 0) lengths = {};
   const StepRows rows = state->rows;
+  // Without a cache, no kernel changes the locations, so they can be read early.
+  ExpertLocation location = is_expert && !CACHED ? locations[expert] : ExpertLocation{};
   __syncthreads();
   pdl_wait();
   // The blocks of a GEMM that started now would only wait, and would keep the shared expert off every SM.
   if (!IS_FOR_GEMM) pdl_launch_dependents();
   if (blockIdx.x > 0) return clear_skipped(ids, assignment_count, expert_outputs);
 
-  const ExpertLocation location = is_expert ? locations[expert] : ExpertLocation{};
+  if (is_expert && CACHED) location = locations[expert];
   const CacheState before = CACHED ? *state : CacheState{};
   count_demand(ids, assignment_count, rows, demand);
   const int count = is_expert ? demand.count[id] : 0;
@@ -172,7 +175,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const u64 address =
           victim < 0 ? location.mapped : take_slot(victim, expert, priority, slots, priorities, locations);
       (*copies)[later_misses] = {location.mapped, address};
-      append_tiles(tiles + tile_capacity, lengths.fetched_tiles, address, first, count);
+      const int part = later_misses >= first_part_of(fetches, FETCH_PARTS);
+      append_tiles(tiles + (1 + part) * tile_capacity, lengths.fetched_tiles[part], address, first, count);
     }
     if (id == 0) {
       const int on_cpu = lengths.misses - fetches;
@@ -189,7 +193,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (is_expert) next_entry[id] = first;
   __syncthreads();
   pad_tiles(tiles, lengths.hit_tiles, tile_capacity);
-  if (CACHED) pad_tiles(tiles + tile_capacity, lengths.fetched_tiles, tile_capacity);
+  for (int part = 0; CACHED && part < FETCH_PARTS; ++part)
+    pad_tiles(tiles + (1 + part) * tile_capacity, lengths.fetched_tiles[part], tile_capacity);
   for_each_assignment(ids, assignment_count, rows, [&](int assignment, int chosen) {
     const int entry = atomicAdd(&next_entry[chosen], 1);
     if (CACHED && is_on_cpu[chosen]) {
@@ -198,4 +203,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       sorted[2 * EXPERTS + entry] = assignment;
     }
   });
+  if (gridDim.x == 1) clear_skipped(ids, assignment_count, expert_outputs);
 }

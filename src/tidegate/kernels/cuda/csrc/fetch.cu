@@ -1,5 +1,6 @@
 // This kernel copies missed experts from pinned host memory to VRAM over PCIe, and times itself. It is a kernel and not
-// a memcpy node because the addresses are known only on the GPU, while the graph runs.
+// a memcpy node because the addresses are known only on the GPU, while the graph runs. It makes one PART of the
+// copies, and only the first is timed.
 #include <ptx.cuh>
 
 #include "moe_tables.cuh"
@@ -10,9 +11,10 @@ extern "C" __global__ void fetch(List<Copy>* copies, i64 nbytes, CacheState* sta
   constexpr int UNROLL = 4;
   pdl_wait();
   const u64 start = nanoseconds();
-  const int count = copies->count, chunks = nbytes / 16, threads = gridDim.x * blockDim.x;
+  const int boundary = first_part_of(copies->count, PARTS), end = PART ? copies->count : boundary;
+  const int chunks = nbytes / 16, threads = gridDim.x * blockDim.x;
   int copied = 0;
-  for (int index = 0; index < count; ++index) {
+  for (int index = PART ? boundary : 0; index < end; ++index) {
     const Copy copy = (*copies)[index];
     if (copy.source == copy.target) continue;
     ++copied;
@@ -29,7 +31,7 @@ extern "C" __global__ void fetch(List<Copy>* copies, i64 nbytes, CacheState* sta
     }
   }
   __syncthreads();
-  if (copied == 0 || threadIdx.x != 0) return;
+  if (PART || copied == 0 || threadIdx.x != 0) return;
   Meter& meter = state->split.pcie;
   meter.bytes = float(copied) * nbytes;
   atomicMax(&meter.nanoseconds, u32(min(nanoseconds() - start, u64(~0u))));  // The slowest block's time counts.

@@ -65,7 +65,8 @@ extern "C" __global__ void locate(const int* ids, i64 assignment_count, i64 firs
 extern "C" __global__ void post(List<CpuAssignment>* assignments, i64 layout, const Four<u32>* x, i64 rows,
                                 Tickets* tickets, Mailbox* mailbox, Four<u32>* host_x) {
   pdl_wait();
-  pdl_launch_dependents();
+  // In a large step, matmuls that started now would fill the SMs before the fetch has its place there.
+  if (gridDim.x == 1) pdl_launch_dependents();
   const int count = assignments->count, thread = blockIdx.x * blockDim.x + threadIdx.x;
   const int threads = gridDim.x * blockDim.x;
   if (count == 0) return;

@@ -61,6 +61,10 @@ struct Copy {
   u64 source, target;
 };
 
+// A large step fetches its misses in two parts, so that the GPU computes the first while the second crosses PCIe. This
+// returns how many of the copies are in the first.
+TG_INLINE int first_part_of(int copies, int parts) { return parts == 1 ? copies : copies - copies / 8; }
+
 struct CpuAssignment {
   u64 weights;  // This is the expert's address in host memory.
   i64 assignment;
