@@ -19,6 +19,7 @@ from tidegate.engine.settings import Settings
 from tidegate.engine.step_inputs import (
     BLOCKS,
     COLUMN,
+    IS_SAMPLED,
     KNOWN,
     MAX_DECODE_SPAN,
     POSITION,
@@ -135,7 +136,7 @@ class Runner:
     def forward_and_score(self, batch: Batch) -> list[Scores]:
         """Does what `forward` does, for a batch that also scores prompts. Such a step never runs as a graph."""
         self.dispatcher.begin_step(batch.rows, prompt_rows(batch), is_eager=True)
-        inputs, hidden = self._prefill(batch)
+        inputs, hidden = self._prefill(batch, reads_all_rows=True)
         scores = PromptScorer(self._device, self._rank, self._compute_logits).score(batch, hidden)
         if sampled := len(batch.sampling):
             self._compute_logits(hidden[inputs[SAMPLED_ROW, :sampled]])
@@ -147,7 +148,7 @@ class Runner:
     def logits_of_every_row(self, batch: Batch) -> Iterator[Tensor]:
         """Runs the batch in place of `forward`, and yields all of its logits on the CPU, a few rows at a time."""
         self.dispatcher.begin_step(batch.rows, range(batch.rows))
-        _, all_hidden = self._prefill(batch)
+        _, all_hidden = self._prefill(batch, reads_all_rows=True)
         for hidden in all_hidden.split(MAX_GEMV_ROWS):
             self._compute_logits(hidden)
             yield self.logits[: len(hidden)].to("cpu", copy=True)
@@ -178,13 +179,13 @@ class Runner:
         self._ops.workspace.move_to(self._graph_workspace)
         inputs = self._graph_inputs(count)[:, :count]
         hidden = self._graph_hidden[count] = self._run_model(
-            inputs, graph_batch_rows(inputs), self.dispatcher.for_graph
+            inputs, graph_batch_rows(inputs), self.dispatcher.for_graph, reads_all_rows=count <= MAX_DECODE_GRAPH_ROWS
         )
         if count <= MAX_DECODE_GRAPH_ROWS:
             self._compute_logits(hidden[inputs[SAMPLED_ROW]])
         self._ops.join_side_stream()
 
-    def _prefill(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _prefill(self, batch: Batch, reads_all_rows: bool = False) -> tuple[Tensor, Tensor]:
         """Runs a step without a graph, and returns its inputs and its final hidden states."""
         self.reserve_workspace(self.dispatcher.workspace_rows(batch.rows))
         experts = self.dispatcher.for_prefill(batch.rows)
@@ -192,15 +193,17 @@ class Runner:
         inputs = self._device.tensor(inputs_of(batch, batch.rows, self._spare_slot, max_decode_span=1))[:, : batch.rows]
         blocks, decode_rows = attention_blocks(batch.spans, max_decode_span=1)
         block_table = inputs[BLOCKS, : len(blocks)].view(-1, 2) if blocks else None
-        hidden = self._run_model(inputs, BatchRows(inputs[POSITION], inputs[SLOT], decode_rows, block_table), experts)
+        rows = BatchRows(inputs[POSITION], inputs[SLOT], decode_rows, block_table)
+        hidden = self._run_model(inputs, rows, experts, reads_all_rows)
         self._ops.join_side_stream()
         return inputs, hidden
 
-    def _run_model(self, inputs: Tensor, rows: BatchRows, experts: Experts) -> Tensor:
+    def _run_model(self, inputs: Tensor, rows: BatchRows, experts: Experts, reads_all_rows: bool) -> Tensor:
         """The drafter's KV cache is written on the side stream, beside the output head. The caller must join it."""
         tokens = torch.where(inputs[COLUMN] == KNOWN, inputs[TOKEN], self.next_tokens[inputs[SLOT], inputs[COLUMN]])
         taps = self._drafter.taps() if self._drafter else None
-        hidden = self._model(self._ops, tokens, rows, self._tables.layers, experts, taps)
+        is_unread = None if reads_all_rows else inputs[IS_SAMPLED] == 0
+        hidden = self._model(self._ops, tokens, rows, self._tables.layers, experts, taps, is_unread)
         if self._drafter and taps:
             with self._ops.side_stream():
                 self._drafter.write_context_kv(self._ops, taps, rows, self._tables.drafter_layers)

@@ -9,10 +9,10 @@ from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS
 from tidegate.kernels.operands import PREFILL_BLOCK_ROWS, BatchRows
 
 # The array is [INPUT_FIELDS, rows]. A token that the host has not read yet is taken on the device, from
-# `next_tokens[SLOT, COLUMN]`. SAMPLED_ROW lists the rows that need logits. BLOCKS lists the blocks of prefill
-# attention, each as its first row and its length, and its entry for the last row is the number of decode rows.
-INPUT_FIELDS = 6
-TOKEN, COLUMN, POSITION, SLOT, SAMPLED_ROW, BLOCKS = range(INPUT_FIELDS)
+# `next_tokens[SLOT, COLUMN]`. SAMPLED_ROW lists the rows that need logits, and IS_SAMPLED marks them. BLOCKS lists the
+# blocks of prefill attention, each as its first row and its length. Its last row has the number of decode rows.
+INPUT_FIELDS = 7
+TOKEN, COLUMN, POSITION, SLOT, SAMPLED_ROW, IS_SAMPLED, BLOCKS = range(INPUT_FIELDS)
 KNOWN = -1  # the COLUMN of a token that the host knows; as an index it is a spare column, which takes unwanted writes
 
 # In a graph, a span of up to this many rows attends row by row, which bounds the number of blocks.
@@ -48,6 +48,7 @@ def inputs_of(batch: Batch, rows: int, spare_slot: int, max_decode_span: int) ->
     inputs[BLOCKS, rows - 1] = decode_rows  # Only graphs read this, and their blocks never reach it.
     for field, values in (TOKEN, tokens), (SAMPLED_ROW, sampled_rows), (BLOCKS, blocks):
         inputs[field, : len(values)] = values
+    inputs[IS_SAMPLED, sampled_rows] = 1
     return inputs
 
 

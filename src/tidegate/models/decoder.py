@@ -80,8 +80,12 @@ class Decoder:
         kv: Sequence[KvLayer],
         experts: Experts | None,
         taps: Taps | None = None,
+        is_unread: Tensor | None = None,
     ) -> Tensor:
-        """Takes token ids [T], and returns the final hidden states [T, H], already normed."""
+        """Takes token ids [T], and returns the final hidden states [T, H], already normed.
+
+        Rows that `is_unread` [T] marks only fill the cache. They skip the last layer's experts, so ignore them.
+        """
         config, eps = self.config, self.config.norm_eps
         rotations = self.rotations(rows)
         # `add_norm` adds an update to `residual` and writes the norm of the sum to `hidden`, in one kernel. So each
@@ -97,13 +101,16 @@ class Decoder:
                 update = ResidualUpdate(config.residual_scale, attended)
                 ops.add_norm(residual, update, layer.ffn_norm, eps, out=hidden)
             with ops.workspace.scope():
-                update = self._feed_forward(ops, hidden, index, experts)
+                is_read_later = index + 1 < len(self.layers) or (taps and index in taps.norms)
+                update = self._feed_forward(ops, hidden, index, experts, None if is_read_later else is_unread)
                 ops.add_norm(residual, update, input_norms[index + 1], eps, out=hidden)
             if taps and index in taps.norms:
                 taps.hidden_states.append(ops.norm(residual, taps.norms[index], taps.eps))
         return hidden
 
-    def _feed_forward(self, ops: Kernels, hidden: Tensor, index: int, experts: Experts | None) -> ResidualUpdate:
+    def _feed_forward(
+        self, ops: Kernels, hidden: Tensor, index: int, experts: Experts | None, is_skipped: Tensor | None
+    ) -> ResidualUpdate:
         layer, scale = self.layers[index], self.config.residual_scale
         dense = None
         if layer.ffn:
@@ -113,6 +120,8 @@ class Decoder:
             return ResidualUpdate(scale, dense)
         assert experts
         topk_ids, topk_weights = ops.route(hidden, layer.router)  # both [T, K]
+        if is_skipped is not None:
+            topk_ids.masked_fill_(is_skipped[:, None], -1)
         expert_outputs, topk_weights = experts(index, hidden, topk_ids, topk_weights)  # [T, K, H], [T, K]
         return ResidualUpdate(scale, dense, expert_outputs, topk_weights)
 

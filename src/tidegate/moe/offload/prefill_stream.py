@@ -98,11 +98,17 @@ class PrefillStream:
 
     def __init__(self, ops: CudaKernels, store: ExpertStore, is_missing: NDArray[np.bool_], ring: RingBuffer) -> None:
         self._ops, self._store, self._ring = ops, store, ring
-        self._groups = {layer: ring.queue(layer, np.flatnonzero(is_missing[layer])) for layer in store.layouts}
+        # Few rows need the last layer's experts, so those wait for the router.
+        *layers, self._last_layer = store.layouts
+        self._is_missing_in_last = is_missing[self._last_layer]
+        self._groups = {layer: ring.queue(layer, np.flatnonzero(is_missing[layer])) for layer in layers}
         ring.send()
 
     def compute(self, layer: int, hits: Tiles, ranges: NDArray[np.int32], buffers: RoutedBuffers) -> None:
         """Writes the outputs of the token-expert assignments that `hits` leaves out. `ranges` is from `dispatch`."""
+        if layer == self._last_layer:
+            self._groups[layer] = self._ring.queue(layer, np.flatnonzero(self._is_missing_in_last & (ranges[:, 1] > 0)))
+            self._ring.send()
         gpu, groups = self._ops.gpu, self._groups[layer]
         if not groups:
             return
