@@ -80,6 +80,8 @@ def launch_attention(ops, kv_type, heads, window, head_dim=128):
     q, k, v, gate = ops.activations(40, 16384)[:, : sum(widths)].split(widths, dim=1)
     rotation = Rotary(Rope(64, 5e5), head_dim, index.device).at(index)
     ops.attend(ops.rope_and_cache(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
+    one_row = BatchRows(index[:1], index[:1], 1, None)
+    ops.rope_and_attend((q[:1], k[:1], v[:1]), gate[:1], HeadNorms(vector, vector, 1e-6), rotation, 1.0, one_row, kv)
 
 
 def launch_hybrid_layer(ops):
@@ -120,7 +122,7 @@ def launch_everything(gpu):
         )
     ops.route(x, Router(torch.empty(EXPERTS, HIDDEN), any_tensor, TOP_K, True, None, 1.0))
     slots = {0: SlotTable(any_tensor, any_tensor, dense_layout.nbytes)}
-    tables = CacheTables(torch.empty(1, EXPERTS, 4), any_tensor, slots)
+    tables = CacheTables(torch.empty(1, EXPERTS, 5), any_tensor, slots)
     handoff = Handoff(gpu, CpuLibrary(1), tables, [dense_layout], TOP_K, len(x))
     dispatch(ops, ids, GEMV_TILE, tables, 0, x)
     misses = dispatch(ops, ids, GEMV_TILE, tables, 0, x, handoff.capacity).misses

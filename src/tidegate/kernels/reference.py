@@ -136,6 +136,21 @@ class Kernels:
             out *= (gate.float().sigmoid() if is_sigmoid else F.softplus(gate.float())).unflatten(1, (q.shape[1], -1))
         return out.flatten(1)
 
+    def rope_and_attend(
+        self,
+        qkv: Sequence[Tensor],
+        gate: Tensor | None,
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        scale: float,
+        rows: BatchRows,
+        kv: KvLayer,
+        is_sigmoid: bool = False,
+    ) -> Tensor:
+        """Is `rope_and_cache` and then `attend`, which a back end may fuse."""
+        q, k, v = qkv
+        return self.attend(self.rope_and_cache(q, k, v, norms, rotation, rows, kv), gate, scale, rows, kv, is_sigmoid)
+
     def delta_net(self, inputs: Tensor, weights: DeltaNetWeights, segments: Tensor, states: StateLayer) -> Tensor:
         """Runs a gated delta net between its projections, and writes the states that the segments name.
 

@@ -173,18 +173,19 @@ class KernelChecks:
             q, k, v, *gate = self._on_gpu(projected)[:, :total].split(list(attention.widths), dim=1)
             cpu_q, cpu_k, cpu_v, *cpu_gate = projected[:, :total].split(list(attention.widths), dim=1)
 
-            q = self._ops.rope_and_cache(q, k, v, norms, rotary.at(rows.positions), rows, kv)
-            rotation = cpu_rotary.at(cpu_rows.positions)
-            yield Comparison(
-                q, self._reference.rope_and_cache(cpu_q, cpu_k, cpu_v, cpu_norms, rotation, cpu_rows, cpu_kv)
+            rotation, cpu_rotation = rotary.at(rows.positions), cpu_rotary.at(cpu_rows.positions)
+            scale, is_sigmoid = attention.scale, attention.is_gate_sigmoid
+            out = self._ops.rope_and_attend(
+                (q, k, v), gate[0] if gate else None, norms, rotation, scale, rows, kv, is_sigmoid
             )
+            cpu_q = self._reference.rope_and_cache(cpu_q, cpu_k, cpu_v, cpu_norms, cpu_rotation, cpu_rows, cpu_kv)
             written = replace(cpu_kv, pool=kv.pool.cpu())
             stored = (read_positions(cache, 0, FIRST_POSITION, FIRST_POSITION + count) for cache in (written, cpu_kv))
             yield Comparison(*(vectors.movedim(2, 0) for vectors in stored))
-            scale, is_sigmoid = attention.scale, attention.is_gate_sigmoid
+            # Both sides round q to BF16, and read the GPU's own keys and values.
+            cpu_q = cpu_q.bfloat16()
             yield Comparison(
-                self._ops.attend(q, gate[0] if gate else None, scale, rows, kv, is_sigmoid),
-                self._reference.attend(q.cpu(), cpu_gate[0] if gate else None, scale, cpu_rows, written, is_sigmoid),
+                out, self._reference.attend(cpu_q, cpu_gate[0] if gate else None, scale, cpu_rows, written, is_sigmoid)
             )
 
     def _delta_net(self, net: DeltaNet) -> Iterator[Comparison]:
@@ -258,12 +259,12 @@ class KernelChecks:
 
 
 def _consecutive_rows(count: int, device: torch.device) -> BatchRows:
-    """A decode step's tokens attend one by one, and a prefill's in blocks."""
+    """A decode step's tokens attend one by one. So do a longer step's first two, and the others attend in blocks."""
     positions = FIRST_POSITION + torch.arange(count, device=device)
     if count <= MAX_DECODE_GRAPH_ROWS:
         return BatchRows(positions, torch.zeros_like(positions), count, None)
-    blocks = [(first, min(count - first, PREFILL_BLOCK_ROWS)) for first in range(0, count, PREFILL_BLOCK_ROWS)]
-    return BatchRows(positions, torch.zeros_like(positions), 0, torch.tensor(blocks, device=device))
+    blocks = [(first, min(count - first, PREFILL_BLOCK_ROWS)) for first in range(2, count, PREFILL_BLOCK_ROWS)]
+    return BatchRows(positions, torch.zeros_like(positions), 2, torch.tensor(blocks, device=device))
 
 
 def _read(expert: StoredFfn) -> Ffn:

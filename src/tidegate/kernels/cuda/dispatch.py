@@ -9,9 +9,10 @@ from torch import Tensor
 from tidegate.kernels.cuda.device import Argument
 from tidegate.kernels.cuda.kernels import CudaKernels
 from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles
+from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS
 
 # Each of these is a struct in `cuda/csrc/moe_tables.cuh`, and is held on the GPU as int64.
-EXPERT_LOCATION = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot")])
+EXPERT_LOCATION = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot", "priority")])
 SLOT = np.dtype([(name, np.int64) for name in ("address", "owner")])
 STEP_ROWS = np.dtype([(name, np.int64) for name in ("real", "prompt_begin", "prompt_end")])
 METER = np.dtype([("bytes", "f4"), ("nanoseconds", "u4"), ("ns_per_byte", "f4"), ("startup_ns_per_byte", "f4")])
@@ -20,7 +21,7 @@ CACHE_STATE = np.dtype(
     [("rows", STEP_ROWS), ("split", CPU_SPLIT), *((name, np.int64) for name in ("clock", "hits", "fetches", "on_cpu"))]
 )
 NOTHING = -1  # This is the slot of an expert that has none, and the owner of an empty slot.
-NEVER = np.iinfo(np.int64).max  # A slot has this time of last use while the cache does not hold it.
+NEVER = np.iinfo(np.int64).max  # A slot has this priority while the cache does not hold it.
 
 THREADS = 512
 MAX_EXPERTS = THREADS  # A layer's experts each get a thread.
@@ -28,10 +29,10 @@ MAX_EXPERTS = THREADS  # A layer's experts each get a thread.
 
 @dataclass(frozen=True)
 class SlotTable:
-    """These are the cache's slots for experts of one size, and the time of each one's last use."""
+    """These are the cache's slots for experts of one size. The one with the lowest priority is evicted first."""
 
     slots: Tensor
-    used_at: Tensor
+    priorities: Tensor
     expert_bytes: int
 
 
@@ -50,7 +51,7 @@ class CacheTables:
 
 @dataclass(frozen=True)
 class Misses:
-    tiles: Tiles  # These cover the assignments whose experts `copies` brings into VRAM.
+    parts: list[Tiles]  # These cover the assignments whose experts each part of `copies` brings into VRAM.
     copies: Tensor  # List<Copy>
     cpu_assignments: Tensor  # List<CpuAssignment>
 
@@ -78,35 +79,40 @@ def dispatch(
     """
     count, experts, take = ids.numel(), tables.experts, ops.workspace.take
     ranges, assignments = (by_expert := take(torch.int32, 2 * experts + count)).split([2 * experts, count])
-    tiles = take(torch.int64, 2, min(count, count // tile_tokens + experts), 2)
+    fetch_parts = 1 if len(ids) <= MAX_DECODE_GRAPH_ROWS else 2  # A decode step cannot spare the launches.
+    tiles = take(torch.int64, 1 + fetch_parts, min(count, count // tile_tokens + experts), 2)
     misses, expert_bytes = None, 0
     cached: list[Argument] = [None] * 5
     if cpu_capacity is not None:
         table = tables.slot_tables[layer]
         lists = take(torch.int64, 1 + min(count, experts), 2), take(torch.int64, 1 + min(count, cpu_capacity), 2)
-        misses, expert_bytes = Misses(Tiles(tiles[1], assignments, tile_tokens), *lists), table.expert_bytes
-        cached = [table.slots, table.used_at, len(table.used_at), *lists]
+        parts = [Tiles(part, assignments, tile_tokens) for part in tiles[1:]]
+        misses, expert_bytes = Misses(parts, *lists), table.expert_bytes
+        cached = [table.slots, table.priorities, len(table.priorities), *lists]
     constants = {
         "CACHED": misses is not None,
         "THREADS": THREADS,
-        "UNROLL": 1 if tile_tokens == GEMV_TILE else 16,
+        "IS_FOR_GEMM": tile_tokens != GEMV_TILE,
         "EXPERTS": experts,
         "TOP_K": ids.shape[1],
         "TILE_TOKENS": tile_tokens,
         "OUTPUT_CHUNKS": expert_outputs.shape[1] * expert_outputs.itemsize // 16,
-        "MOE_LAYERS": len(tables.slot_tables),
+        "MOE_LAYERS": max(len(tables.slot_tables), 1),
         "EXPERT_BYTES": expert_bytes,
         "CPU_CAPACITY": cpu_capacity or 0,
+        "FETCH_PARTS": fetch_parts if misses else 1,
     }
-    clearing_blocks = min(-(-count // (THREADS // 32)), 2 * ops.gpu.multiprocessors)
+    clearing_blocks = min((count - 1) // (THREADS // 32), 2 * ops.gpu.multiprocessors)
     arguments = ids, count, layer * experts, tables.locations, tables.state, by_expert, tiles, expert_outputs
     ops.gpu.run_cuda("dispatch", constants, (1 + clearing_blocks, 1), THREADS, *arguments, *cached)
     return Dispatched(Tiles(tiles[0], assignments, tile_tokens), ranges.view(experts, 2), misses)
 
 
-def fetch(ops: CudaKernels, misses: Misses, tables: CacheTables, layer: int) -> None:
-    """Copies the misses that take PCIe into their slots."""
+def fetch(ops: CudaKernels, misses: Misses, tables: CacheTables, layer: int, part: int = 0) -> None:
+    """Copies one part of the misses that take PCIe into their slots."""
     # Eight thread blocks nearly fill PCIe 5. With more than 16, their reads only queue up and delay the mailbox and the
     # experts that are already in VRAM.
     expert_bytes = tables.slot_tables[layer].expert_bytes
-    ops.gpu.run_cuda("fetch", {}, (16, 1), THREADS, misses.copies, expert_bytes, tables.state)
+    ops.gpu.run_cuda(
+        "fetch", {"PARTS": len(misses.parts), "PART": part}, (16, 1), THREADS, misses.copies, expert_bytes, tables.state
+    )

@@ -1,6 +1,7 @@
 // This header unpacks a row of weights into fragments (see fragments.h) with SIMD code, one RowDecoder for each format.
 // A decoder advances along its row in steps: one super-block of 256 columns for quantized formats, and 64 columns for
-// floats. What is left of a row after its last whole step is unpacked by the format's scalar `read` instead.
+// floats. What is left of a row after its last whole step is unpacked by the format's scalar `read` instead. The IQ1 to
+// IQ3 formats are in iq_row_decoders.h, and floats in float_row_decoders.h.
 //
 // A step has PARTS fragments. `fragment(step, part)` is called from unrolled loops, so whatever depends only on `part`
 // and the SIMD lane is a constant.
@@ -21,7 +22,7 @@ struct RowDecoder;
 template <class FragmentType, int COLUMNS, int BYTES>
 struct DecoderBase {
   using Fragment = FragmentType;
-  static constexpr int STEP_COLUMNS = COLUMNS, PARTS = COLUMNS / Fragment::COLUMNS;
+  static constexpr int STEP_COLUMNS = COLUMNS, STEP_BYTES = BYTES, PARTS = COLUMNS / Fragment::COLUMNS;
 
   const u8* start;
 
@@ -29,8 +30,9 @@ struct DecoderBase {
   TG_INLINE DecoderBase(Matrix m, int row) : start(m.data + row * row_bytes(m)) {}
   TG_INLINE const u8* bytes_at(u64 step) const { return start + step * BYTES; }
 
-  // This prefetches into the L2 cache, which can wait for more lines at once than the L1.
-  TG_INLINE void prefetch(u64 step) const {
+  // This is called before each step's fragments. It prefetches into the L2 cache, which can wait for more lines at once
+  // than the L1.
+  TG_INLINE void prepare(u64 step) const {
     TG_UNROLL
     for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(bytes_at(step) + PREFETCH_BYTES + line, 0, 2);
   }
@@ -415,59 +417,6 @@ struct RowDecoder<NVFP4> : CodeDecoder<Range::FIVE_BITS, 128> {
     const FloatVec scale = unit * load_e4m3s(scales + 16 * step + part * LANES);
     return looked_up(e2m1_codes(), plain_nibbles(bytes_at(step), part, scale, -16.0f * scale));
   }
-};
-
-template <int WEIGHT_BYTES>
-struct FloatDecoder : DecoderBase<FloatFragment, 64, 64 * WEIGHT_BYTES> {
-  using FloatDecoder::DecoderBase::DecoderBase;
-
-  TG_INLINE const u8* part_at(u64 step, int part) const { return this->bytes_at(step) + WEIGHT_BYTES * LANES * part; }
-};
-
-template <>
-struct RowDecoder<F32> : FloatDecoder<4> {
-  using FloatDecoder::FloatDecoder;
-  TG_INLINE Fragment fragment(u64 step, int part) const { return {load<FloatVec>(part_at(step, part))}; }
-};
-
-template <>
-struct RowDecoder<F16> : FloatDecoder<2> {
-  using FloatDecoder::FloatDecoder;
-  TG_INLINE Fragment fragment(u64 step, int part) const { return {load_f16s(part_at(step, part))}; }
-};
-
-template <>
-struct RowDecoder<BF16> : FloatDecoder<2> {
-  using FloatDecoder::FloatDecoder;
-  TG_INLINE Fragment fragment(u64 step, int part) const { return {FloatVec(load_u16s(part_at(step, part)) << 16)}; }
-};
-
-template <class Format>
-struct Fp8Decoder : FloatDecoder<1> {
-  Matrix matrix;
-  int row;
-
-  TG_INLINE Fp8Decoder(Matrix m, int row) : FloatDecoder(m, row), matrix(m), row(row) {}
-
-  TG_INLINE Fragment fragment(u64 step, int part) const {
-    const float scale = Format::scale_at(matrix, row, step * STEP_COLUMNS) * E4M3_OVER_F16;
-    return {scale * load_e4m3s(part_at(step, part))};
-  }
-};
-
-template <>
-struct RowDecoder<FP8_BLOCK> : Fp8Decoder<FP8_BLOCK> {
-  using Fp8Decoder::Fp8Decoder;
-};
-
-template <>
-struct RowDecoder<FP8_BLOCK_BF16> : Fp8Decoder<FP8_BLOCK_BF16> {
-  using Fp8Decoder::Fp8Decoder;
-};
-
-template <>
-struct RowDecoder<FP8_BLOCK_F16> : Fp8Decoder<FP8_BLOCK_F16> {
-  using Fp8Decoder::Fp8Decoder;
 };
 
 }  // namespace

@@ -7,13 +7,14 @@
 #include <ptx.cuh>
 
 #include "cpu_split.cuh"
-#include "lru.cuh"
+#include "eviction.cuh"
 
 using namespace tg;
 
 static_assert(EXPERTS <= THREADS);
 // An expert that decoding is likely to need counts as having this many more tokens, so that PCIe brings it in.
 constexpr int KEEP_BONUS = 4;
+constexpr int UNROLL = IS_FOR_GEMM ? 16 : 1;
 
 // This is what the step's rows ask of each expert.
 struct Demand {
@@ -24,13 +25,14 @@ struct Demand {
 
 // These are the lengths of the lists that the threads append to.
 struct Lengths {
-  int sorted, hit_tiles, fetched_tiles, misses, on_cpu;
+  int sorted, hit_tiles, fetched_tiles[FETCH_PARTS], misses, on_cpu;
 };
 
 // An assignment with a negative expert id is skipped: it is in no tile, and its row of `expert_outputs`, of
-// OUTPUT_CHUNKS times 16 bytes, is zero. The blocks after the first write those zeros, with a warp for each row.
+// OUTPUT_CHUNKS times 16 bytes, is zero. A warp writes each row, in the blocks after the first if there are any.
 TG_INLINE void clear_skipped(const int* ids, int assignment_count, void* expert_outputs) {
-  const int warps = (gridDim.x - 1) * THREADS / 32, warp = ((blockIdx.x - 1) * THREADS + threadIdx.x) / 32;
+  const int first_block = gridDim.x > 1, warps = (gridDim.x - first_block) * THREADS / 32;
+  const int warp = ((blockIdx.x - first_block) * THREADS + threadIdx.x) / 32;
   for (int assignment = warp; assignment < assignment_count; assignment += warps)
     if (ids[assignment] < 0)
       for (int chunk = threadIdx.x % 32; chunk < OUTPUT_CHUNKS; chunk += 32)
@@ -99,13 +101,11 @@ TG_INLINE MissRank rank_misses(bool is_miss, bool is_pinned, const Demand& deman
   return rank;
 }
 
-// Gives the slot to the expert, and returns its address. When a step uses more experts than the cache holds, LRU would
-// evict each just before its next use. So an expert that displaces one used within the last step is not kept either.
-TG_INLINE u64 take_slot(int victim, int expert, bool is_worth_keeping, i64 now, Slot* slots, i64* used_at,
-                        ExpertLocation* locations) {
+// Gives the slot to the expert, and returns its address. When a step uses more experts than the cache holds, each could
+// be evicted just before its next use. So an expert is kept only if it leads its victim by more than one step.
+TG_INLINE u64 take_slot(int victim, int expert, i64 priority, Slot* slots, i64* priorities, ExpertLocation* locations) {
   const Slot slot = slots[victim];
-  const bool was_cold = used_at[victim] <= EVICT_FIRST || now - used_at[victim] > MOE_LAYERS;
-  used_at[victim] = is_worth_keeping && was_cold ? now : EVICT_FIRST;
+  priorities[victim] = priority - priorities[victim] > MOE_LAYERS ? priority : EVICT_FIRST;
   if (slot.owner >= 0) locations[slot.owner].device = 0, locations[slot.owner].slot = -1;
   slots[victim].owner = expert;
   locations[expert].device = slot.address, locations[expert].slot = victim;
@@ -113,10 +113,10 @@ TG_INLINE u64 take_slot(int victim, int expert, bool is_worth_keeping, i64 now, 
 }
 
 // `sorted` gets each expert's first entry and count as two ints, and then the assignments sorted by expert. `tiles` has
-// room for the hits' tiles, and when CACHED for as many again for the fetched experts.
+// room for the hits' tiles, and when CACHED for as many again for each part of the fetched experts.
 extern "C" __global__ void __launch_bounds__(THREADS)
     dispatch(const int* ids, i64 assignment_count, i64 first_expert, ExpertLocation* locations, CacheState* state,
-             int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* used_at, i64 slot_count,
+             int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* priorities, i64 slot_count,
              List<Copy>* copies, List<CpuAssignment>* cpu_assignments) {
   __shared__ Demand demand;
   __shared__ Lengths lengths;
@@ -128,12 +128,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (is_expert) demand.count[id] = 0, demand.first_assignment[id] = 1 << 30, demand.is_worth_keeping[id] = false;
   if (id == 0) lengths = {};
   const StepRows rows = state->rows;
+  // Without a cache, no kernel changes the locations, so they can be read early.
+  ExpertLocation location = is_expert && !CACHED ? locations[expert] : ExpertLocation{};
   __syncthreads();
   pdl_wait();
-  pdl_launch_dependents();
+  // The blocks of a GEMM that started now would only wait, and would keep the shared expert off every SM.
+  if (!IS_FOR_GEMM) pdl_launch_dependents();
   if (blockIdx.x > 0) return clear_skipped(ids, assignment_count, expert_outputs);
 
-  const ExpertLocation location = is_expert ? locations[expert] : ExpertLocation{};
+  if (is_expert && CACHED) location = locations[expert];
   const CacheState before = CACHED ? *state : CacheState{};
   count_demand(ids, assignment_count, rows, demand);
   const int count = is_expert ? demand.count[id] : 0;
@@ -146,8 +149,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (CACHED) {
     const i64 now = before.clock + 1;
     const bool is_cached = is_hit && location.slot >= 0, is_worth_keeping = count && demand.is_worth_keeping[id];
-    const i64 last_use = is_cached && !is_worth_keeping ? used_at[location.slot] : now;
-    if (is_cached) used_at[location.slot] = now;  // This protects it while the victims are chosen.
+    i64 priority = EVICT_FIRST;
+    if (is_worth_keeping) {
+      priority = locations[expert].priority = priority_after_use(location.priority, now);
+    } else if (is_cached) {
+      priority = priorities[location.slot];
+    }
+    if (is_cached) priorities[location.slot] = now;  // This protects it while the victims are chosen.
 
     CpuSplit split = updated(before.split);
     const bool is_miss = count && !location.device;
@@ -159,15 +167,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (is_for_cpu) first = atomicAdd(&lengths.on_cpu, count), is_on_cpu[id] = true, cpu_weights[id] = location.host;
 
     const int hits = __syncthreads_count(is_hit), fetches = __syncthreads_count(is_fetched);
-    if (fetches) find_victims(used_at, slot_count, now, fetches, victims);
-    if (is_cached && !is_worth_keeping) used_at[location.slot] = last_use;
+    if (fetches) find_victims(priorities, slot_count, now, fetches, victims);
+    if (is_cached) priorities[location.slot] = priority;
     if (is_fetched) {
       // If no slot is left, nothing is copied, and the matmul reads the expert over PCIe itself.
       const int victim = victims[later_misses];
       const u64 address =
-          victim < 0 ? location.mapped : take_slot(victim, expert, is_worth_keeping, now, slots, used_at, locations);
+          victim < 0 ? location.mapped : take_slot(victim, expert, priority, slots, priorities, locations);
       (*copies)[later_misses] = {location.mapped, address};
-      append_tiles(tiles + tile_capacity, lengths.fetched_tiles, address, first, count);
+      const int part = later_misses >= first_part_of(fetches, FETCH_PARTS);
+      append_tiles(tiles + (1 + part) * tile_capacity, lengths.fetched_tiles[part], address, first, count);
     }
     if (id == 0) {
       const int on_cpu = lengths.misses - fetches;
@@ -184,7 +193,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (is_expert) next_entry[id] = first;
   __syncthreads();
   pad_tiles(tiles, lengths.hit_tiles, tile_capacity);
-  if (CACHED) pad_tiles(tiles + tile_capacity, lengths.fetched_tiles, tile_capacity);
+  for (int part = 0; CACHED && part < FETCH_PARTS; ++part)
+    pad_tiles(tiles + (1 + part) * tile_capacity, lengths.fetched_tiles[part], tile_capacity);
   for_each_assignment(ids, assignment_count, rows, [&](int assignment, int chosen) {
     const int entry = atomicAdd(&next_entry[chosen], 1);
     if (CACHED && is_on_cpu[chosen]) {
@@ -193,4 +203,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       sorted[2 * EXPERTS + entry] = assignment;
     }
   });
+  if (gridDim.x == 1) clear_skipped(ids, assignment_count, expert_outputs);
 }

@@ -17,6 +17,7 @@ struct ExpertLocation {
   u64 mapped;  // This is the host's copy as the GPU addresses it, or 0 if that is not pinned.
   u64 host;
   i64 slot;  // This is negative if the expert is not in VRAM, or is resident and so never evicted.
+  i64 priority;  // This counts its uses, whether it was cached or not (see eviction.cuh).
 };
 
 struct Slot {
@@ -59,6 +60,10 @@ struct CacheState {
 struct Copy {
   u64 source, target;
 };
+
+// A large step fetches its misses in two parts, so that the GPU computes the first while the second crosses PCIe. This
+// returns how many of the copies are in the first.
+TG_INLINE int first_part_of(int copies, int parts) { return parts == 1 ? copies : copies - copies / 8; }
 
 struct CpuAssignment {
   u64 weights;  // This is the expert's address in host memory.

@@ -30,8 +30,13 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return bytes; }  // The shuffle ignores bits 4 to 6.
+
 TG_INLINE IntVec load_i8s(const u8* source) {
   return IntVec(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<i64>(source))));
+}
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) {
+  return WordVec(_mm256_cvtepu8_epi16(__m128i(load<Quad>(source))));
 }
 TG_INLINE WordVec load_u16s(const u8* source) { return WordVec(_mm256_cvtepu16_epi32(__m128i(load<Quad>(source)))); }
 TG_INLINE FloatVec load_f16s(const u8* source) { return _mm256_cvtph_ps(__m128i(load<Quad>(source))); }
@@ -40,6 +45,13 @@ TG_INLINE FloatVec repeat_f16(const u8* source) { return _mm256_cvtph_ps(_mm_set
 TG_INLINE FloatVec load_e4m3s(const u8* source) {
   const __m128i halves = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<i64>(source)));
   return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(halves, 7), _mm_set1_epi16(short(0xbf80))));
+}
+
+TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
+  const __m256i bytes = _mm256_cvtepi8_epi16(__m128i(load<Quad>(source)));
+  const __m256i halves = _mm256_and_si256(_mm256_slli_epi16(bytes, 7), _mm256_set1_epi16(short(0xbf80)));
+  first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 }
 
 TG_INLINE FloatVec floats_from_f16(WordVec halves) {

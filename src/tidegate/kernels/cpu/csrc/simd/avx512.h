@@ -40,10 +40,32 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return bytes; }  // The shuffle ignores bits 4 to 6.
+
+// Only AVX-512 has the next two functions. This one takes half i from `set` if bit i of `mask` is set.
+TG_INLINE WordVec choose_halves(u32 mask, WordVec clear, WordVec set) {
+  return WordVec(_mm512_mask_blend_epi16(mask, __m512i(clear), __m512i(set)));
+}
+
+// Each half of a lane is replaced by the entry of `table` that it names, modulo ENTRIES. A permute searches 64 entries,
+// and the index's higher bits choose among the permutes.
+template <int ENTRIES>
+TG_INLINE WordVec look_up_halves(const u16* table, WordVec indices) {
+  if constexpr (ENTRIES == 64) {
+    const __m512i first = _mm512_loadu_si512(table), second = _mm512_loadu_si512(table + 32);
+    return WordVec(_mm512_permutex2var_epi16(first, __m512i(indices), second));
+  } else {
+    constexpr int HALF = ENTRIES / 2;
+    const u32 is_later = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(HALF));
+    return choose_halves(is_later, look_up_halves<HALF>(table, indices), look_up_halves<HALF>(table + HALF, indices));
+  }
+}
+
 TG_INLINE __m256i load_32_bytes(const u8* source) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
 }
 TG_INLINE IntVec load_i8s(const u8* source) { return IntVec(_mm512_cvtepi8_epi32(__m128i(load<Quad>(source)))); }
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) { return WordVec(_mm512_cvtepu8_epi16(load_32_bytes(source))); }
 TG_INLINE WordVec load_u16s(const u8* source) { return WordVec(_mm512_cvtepu16_epi32(load_32_bytes(source))); }
 TG_INLINE FloatVec load_f16s(const u8* source) { return _mm512_cvtph_ps(load_32_bytes(source)); }
 TG_INLINE FloatVec floats_from_f16(WordVec halves) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(halves))); }
@@ -52,6 +74,13 @@ TG_INLINE FloatVec repeat_f16(const u8* source) { return _mm512_cvtph_ps(_mm256_
 TG_INLINE FloatVec load_e4m3s(const u8* source) {
   const __m256i halves = _mm256_cvtepi8_epi16(__m128i(load<Quad>(source)));
   return _mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(halves, 7), _mm256_set1_epi16(short(0xbf80))));
+}
+
+TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
+  const __m512i bytes = _mm512_cvtepi8_epi16(load_32_bytes(source));
+  const __m512i halves = _mm512_and_si512(_mm512_slli_epi16(bytes, 7), _mm512_set1_epi16(short(0xbf80)));
+  first = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
 }
 
 template <Range RANGE>

@@ -30,10 +30,13 @@ TG_INLINE WordVec shuffle_bytes(WordVec table, WordVec indices) {
   return WordVec(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 }
 
+TG_INLINE WordVec low_nibbles(WordVec bytes) { return fields<4>(bytes, 0); }
+
 TG_INLINE IntVec load_i8s(const u8* source) {
   return IntVec(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<u32>(source))))));
 }
 
+TG_INLINE WordVec load_u8s_as_halves(const u8* source) { return WordVec(vmovl_u8(load<uint8x8_t>(source))); }
 TG_INLINE WordVec load_u16s(const u8* source) { return WordVec(vmovl_u16(load<uint16x4_t>(source))); }
 TG_INLINE FloatVec load_f16s(const u8* source) { return FloatVec(vcvt_f32_f16(load<float16x4_t>(source))); }
 
@@ -43,6 +46,11 @@ TG_INLINE FloatVec floats_from_f16(WordVec halves) {
 
 TG_INLINE FloatVec repeat_f16(const u8* source) { return FloatVec(vdupq_n_f32(load_f16(source))); }
 TG_INLINE FloatVec load_e4m3s(const u8* source) { return floats_from_f16(WordVec(load_i8s(source)) << 7 & 0xbf80); }
+
+TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
+  first = load_e4m3s(source);
+  second = load_e4m3s(source + LANES);
+}
 
 template <Range RANGE>
 TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
