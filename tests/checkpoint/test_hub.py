@@ -5,6 +5,7 @@ import pytest
 from tests.support import tiny
 from tests.support.refusals import refused
 from tidegate.checkpoint.drafter import find_drafter
+from tidegate.checkpoint.formats.safetensors_file import INDEX
 from tidegate.checkpoint.headers import read_headers
 from tidegate.checkpoint.hub.download import downloaded
 from tidegate.checkpoint.hub.locate import find, find_downloaded
@@ -12,6 +13,7 @@ from tidegate.checkpoint.open import read_model, read_text
 
 SAFETENSORS = ["config.json", "tokenizer.json", "model.safetensors.index.json", "model-00001-of-00001.safetensors"]
 CLUTTER = ["README.md", "modeling_laguna.py", "pytorch_model.bin", "original/model.safetensors"]
+CLUTTER += ["consolidated.safetensors", "adapter_model.safetensors"]
 PARTS = ["UD-Q4_K_XL/m-UD-Q4_K_XL-00001-of-00002.gguf", "UD-Q4_K_XL/m-UD-Q4_K_XL-00002-of-00002.gguf"]
 GGUFS = ["m-Q4_K_M.gguf", "m-F16.gguf", "m-BF16.gguf", "m-DFlash-BF16.gguf", *PARTS]
 
@@ -52,6 +54,21 @@ def test_only_weights_and_their_side_files_are_downloaded(publish, hub):
     publish(SAFETENSORS + CLUTTER + GGUFS)
     folder = downloaded(find("owner/repo"))
     assert sorted(hub.downloaded) == sorted(path.name for path in folder.iterdir()) == sorted(SAFETENSORS)
+
+
+@pytest.mark.parametrize("first", ["layers-0.safetensors", "model.safetensors-00001-of-00002.safetensors"])
+def test_shards_may_have_any_name(tmp_path, hub, first):
+    repo = tiny.write_laguna(tmp_path / "repo")
+    index = (repo / INDEX).read_text()
+    for shard, name in zip(sorted(repo.glob("*.safetensors")), (first, "outside.safetensors"), strict=True):
+        index = index.replace(shard.name, name)
+        shard.rename(repo / name)
+    (repo / INDEX).write_text(index)
+    hub.publish("owner/repo", repo)
+    assert read_headers("owner/repo").config == read_model(repo).config
+    assert hub.sent_bytes < 2**17
+    folder = downloaded(find("owner/repo"))
+    assert read_model(folder).config == read_model(repo).config and find_downloaded("owner/repo") == folder
 
 
 @pytest.mark.parametrize(

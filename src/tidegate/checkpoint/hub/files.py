@@ -11,13 +11,14 @@ from tidegate.errors import TidegateError
 
 DRAFTER_GGUF = re.compile(r"dflash.*\.gguf$", re.IGNORECASE)
 VISION_GGUF = re.compile(r"mmproj[^/]*$", re.IGNORECASE)  # llama.cpp keeps a vision tower in a file of its own.
-SHARD = re.compile(r"model[^/]*\.safetensors")
+# Beside an index, shards may have any name, such as Qwen's `layers-0`. These two prefixes mark another copy or a LoRA.
+SHARD = re.compile(r"(?!consolidated|adapter)[^/]+\.safetensors")
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 SIDE_FILES = (INDEX, CONFIG, "generation_config.json", TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
 
 
 def choose_model(repo: str, tag: str | None, files: list[str]) -> list[str]:
-    shards = [file for file in files if SHARD.fullmatch(file)]
+    shards = [file for file in files if SHARD.fullmatch(file) and (INDEX in files or file.startswith("model"))]
     if shards and tag is None:
         return shards + [file for file in SIDE_FILES if file in files]
     ggufs: dict[str, list[str]] = defaultdict(list)
