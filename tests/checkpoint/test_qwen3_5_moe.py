@@ -45,9 +45,14 @@ NVFP4_CONFIG = {
 YARN = CONFIG["rope_parameters"] | {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 256}
 
 
-def gguf_of(path, tensors=None, **keys):
+def gguf_of(path, tensors=None, type_of=qwen35_gguf_type, **keys):
     metadata = qwen35_metadata(CONFIG) | {f"qwen35moe.{key}": value for key, value in keys.items()}
-    return write_gguf(path, metadata, tensors or {}, type_of=qwen35_gguf_type)
+    return write_gguf(path, metadata, tensors or {}, type_of=type_of)
+
+
+def type_with_fp32_gates(name, tensor):
+    """Unsloth's files keep the two narrow projections of a delta net in F32, beside quantised ones."""
+    return qwen35_gguf_type(name, tensor.flatten() if "ssm_alpha" in name or "ssm_beta" in name else tensor)
 
 
 def with_fused_gguf_experts(tensors):
@@ -70,13 +75,14 @@ def layouts(tmp_path_factory):
 
     mtp = {name.replace("blk.1.", "blk.3."): tensor for name, tensor in tensors.items() if "blk.1." in name}
     mtp_keys = {"block_count": 4, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False] * 2}
+    fused = gguf_of(root / "fused.gguf", with_fused_gguf_experts(tensors | mtp), type_with_fp32_gates, **mtp_keys)
     return {
         "text-only": (plain, plain),
         "released": (write_folder(root / "released", *as_released(CONFIG, with_fused_experts(CONFIG, weights))), plain),
         "fp8": quantised("fp8", FP8_CONFIG | {"modules_to_not_convert": FP8_IGNORED}, *in_fp8(weights)),
         "nvfp4": quantised("nvfp4", NVFP4_CONFIG, *in_nvfp4(weights)),
         "gguf": (gguf_of(root / "plain.gguf", tensors), plain),
-        "gguf-fused-mtp": (gguf_of(root / "fused.gguf", with_fused_gguf_experts(tensors | mtp), **mtp_keys), plain),
+        "gguf-fused-mtp": (fused, plain),
     }
 
 
@@ -164,6 +170,7 @@ def test_a_config_alone_implies_the_formats(layouts, layout):
     ("settings", "cause"),
     [
         ({"attn_output_gate": False}, "text_config.attn_output_gate is false"),
+        ({"output_gate_type": "sigmoid"}, 'text_config.output_gate_type is "sigmoid"'),
         ({"attention_bias": True}, "text_config.attention_bias is true"),
         ({"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim is 3"),
         ({"linear_key_head_dim": 96}, "linear_key_head_dim is 96"),
@@ -185,6 +192,7 @@ def test_settings_that_are_not_implemented_are_refused(tmp_path, settings, cause
         ({"attention.recurrent_layers": [True] * 3}, "a mix of true and false"),
         ({"full_attention_interval": 4}, "full_attention_interval is 4 but must be at most 3"),
         ({"ssm.inner_size": 100}, "ssm.inner_size is 100"),
+        ({"ssm.v_head_reordered": True, "attention.head_count_kv": [0, 2, 0]}, "Ollama's own layout"),
     ],
 )
 def test_impossible_metadata_is_refused(tmp_path, keys, cause):

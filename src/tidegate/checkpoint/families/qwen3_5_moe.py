@@ -16,10 +16,12 @@ from tidegate.checkpoint.formats.gguf_tokenizer import PreTokenizer
 from tidegate.checkpoint.formats.json_config import FULL_ATTENTION
 from tidegate.checkpoint.names import GGUF, TRANSFORMERS, WRAPPED_PREFIX, DeltaNetNames
 from tidegate.checkpoint.spec import MAX_LAYERS, LayerSpec, ModelSpec
+from tidegate.errors import TidegateError
+from tidegate.kernels.layout import CONV_WIDTH
 
 LINEAR_ATTENTION = "linear_attention"  # the entry of `layer_types` for a delta net
 ATTENTION_INTERVAL, ROTARY_FACTOR = 4, 0.25  # transformers' defaults
-CONV_WIDTH, DELTA_NET_DIMS = 4, (16, 32, 64, 128)  # The kernels implement no others.
+DELTA_NET_DIMS = (16, 32, 64, 128)  # The kernels implement no others.
 VISION, MTP = "the vision tower", "the multi-token prediction (MTP) layer"
 # Tools that save the model again move these two under other prefixes.
 SKIPPED = {
@@ -27,6 +29,7 @@ SKIPPED = {
     for name, part in (("visual.", VISION), ("mtp.", MTP))
     for prefix in ("", "model.", WRAPPED_PREFIX)
 }
+OLLAMA_KEYS = ("vision.block_count", "ssm.v_head_reordered")  # llama.cpp's converter writes neither.
 # Unlike in Qwen3's pattern, a combining mark counts as a letter.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
@@ -75,6 +78,7 @@ GGUF_NAMES = replace(
 def _read_json(document: Fields) -> ModelSpec:
     fields = json_config.text_config(document)
     fields.only("attn_output_gate", True)
+    fields.only("output_gate_type", "silu", "swish")  # These are two names of the delta net's gate.
     fields.only("norm_topk_prob", True)
     fields.only("mlp_only_layers", [])
     head_dim = fields.count("head_dim")
@@ -118,6 +122,10 @@ def _json_recurrence(fields: Fields) -> list[bool]:
 
 
 def _read_gguf(fields: Fields, vocab: int, has_head: bool) -> ModelSpec:
+    if any(key in fields for key in OLLAMA_KEYS):
+        raise TidegateError(
+            f"{fields.path} is in Ollama's own layout, which is not supported; use a GGUF that was made for llama.cpp"
+        )
     blocks = fields.count("block_count", most=MAX_LAYERS)
     depth = blocks - fields.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
     head_dim, value_heads = fields.count("attention.key_length"), fields.count("ssm.time_step_rank")
