@@ -85,6 +85,7 @@ def test_every_flag_becomes_one_of_ours_or_is_explained():
             {"template_arguments": {"reasoning_effort": "low", "a": 1, "b": True}},
         ),
         ("m --mirostat 0 --typical 1.0 --no-enable-lora --threads-http 2 -bs", {}),
+        ("m --mamba-cache-mode align --checkpoint-every-n-tokens 4096 -cpent -1", {}),
         ("LLAMA_ARG_CTX_SIZE=512 LLAMA_ARG_N_PARALLEL=2 m", {"context": 512, "max_sequences": 2}),
         ("LLAMA_ARG_CTX_SIZE= LLAMA_ARG_RERANKING=false m", {}),
         # A flag outranks a variable, even one that would be refused.

@@ -168,6 +168,7 @@ def test_what_is_not_carried_over_is_named(capsys):
         ("vllm --hardware h200 --kv-cache-dtype int8", "no int8 KV"),
         ("vllm --hardware h200 --features vision", "no feature 'vision'"),
         ("vllm --hardware h200 owner/other", "add --variant"),
+        ("vllm --hardware h200 qwen3.6-35b-a3b", "only Laguna S 2.1"),
         ("vllm --hardware h200 poolside/Laguna-S-2.1-FP8 --variant int4", "the fp8 release"),
         ("llama.cpp --hardware h200 --variant fp8", "GGUF alone"),
         ("llama.cpp --hardware h200 --strategy dep", "neither replicas"),

@@ -39,7 +39,8 @@ def recipes() -> Table:
 
 
 def add_flags(parser: Parser) -> None:
-    add, vllm = parser.add_argument_group("another server's command, for --hardware").add_argument, recipes()["vllm"]
+    add = parser.add_argument_group("another server's command for Laguna S 2.1, on --hardware").add_argument
+    vllm = recipes()["vllm"]
     add("--emit", choices=["vllm", "docker", "llama.cpp"], help="print this server's command instead of the plan")
     add(
         "--variant",
@@ -113,7 +114,10 @@ def _variant_of(model: str | None, asked: str | None) -> str:
         return asked or "bf16"
     named = {Path(variant["model"]).name.lower(): name for name, variant in recipes()["vllm"]["variants"].items()}
     if (name := named.get(Path(model).name.lower(), asked)) is None or _is_gguf(model):
-        raise TidegateError(f"{model!r} is not a known safetensors release of Laguna S 2.1; name one, or add --variant")
+        raise TidegateError(
+            f"--emit knows only Laguna S 2.1, and {model!r} is not one of its safetensors releases; name one, or add "
+            "--variant if it is a copy of one"
+        )
     if asked not in (None, name):
         raise TidegateError(f"{model!r} is the {name} release; leave --variant out")
     return name
