@@ -1,4 +1,4 @@
-"""The checks of `tidegate check`, which a correctly served Laguna or Qwen3.5 passes. Its code is parsed, never run."""
+"""The checks of `tidegate check`, which a correctly served Laguna or Qwen3.5 passes. Generated code is never run."""
 
 import ast
 import json

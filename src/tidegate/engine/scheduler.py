@@ -116,7 +116,8 @@ class Scheduler:
     def _allocate_pages(self, counts: dict[Sequence, int]) -> bool:
         """Preempts the newest sequences until the others' pages fit, so the oldest always finishes.
 
-        It returns False if the step in flight must end first, since a preempted recurrent state would be lost before.
+        It returns False if it must wait for the step in flight to end, since a recurrent state that is preempted during
+        a step cannot be cached.
         """
         for sequence in list(self.running):
             while sequence.slot is not None and sequence in counts:

@@ -167,7 +167,7 @@ class PagePool:
                 self._disk.demote(page_hash)
 
     def touch(self, hashes: list[PageHash]) -> None:
-        """Marks pages as used without loading them. One that the host has is not kept in VRAM any longer for that."""
+        """Marks pages as used without loading them. If the host has a page, its copy in VRAM goes on ageing."""
         for page_hash in hashes:
             (self._host if page_hash in self._host.offsets else self._gpu).touch(page_hash)
         if self._disk:
@@ -312,11 +312,12 @@ class PagePool:
         self._host_bytes(page_hash).copy_(self._gpu_bytes(page_hash.kind, page), non_blocking=True)
 
     def _before_gpu_eviction(self, page_hash: PageHash, page: int) -> None:
-        # If the host has evicted its copy of an outdated snapshot already, no step should wait for a second one.
-        is_outdated = page_hash.kind is PageKind.STATE and page_hash in self._gpu.low_priority
-        has_had_its_copy = is_outdated and self._device.is_gpu and page_hash not in self._write_behind.queued
+        # A low-priority snapshot is copied to the host only once. If the host has evicted it since, it is not worth
+        # making a step wait for another copy.
+        is_low_priority = page_hash.kind is PageKind.STATE and page_hash in self._gpu.low_priority
+        was_copied = is_low_priority and self._device.is_gpu and page_hash not in self._write_behind.queued
         self._write_behind.finish(page_hash)
-        if not has_had_its_copy and self._reserve_on_host(page_hash):
+        if not was_copied and self._reserve_on_host(page_hash):
             self._copy_to_host(page_hash)
         elif page_hash not in self._host.offsets and page_hash in self._unsaved:
             self._save(page_hash)

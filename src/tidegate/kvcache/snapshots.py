@@ -17,7 +17,7 @@ from tidegate.kvcache.sequence_pages import SequencePages
 from tidegate.kvcache.snapshot_positions import priority_positions
 from tidegate.kvcache.tier import PageHash, PageKind
 
-MAX_TRACKED = 256  # Each request is compared with this many of the latest snapshots, to find those that it outdates.
+MAX_TRACKED = 256  # A request can demote any of this many of the latest snapshots that have priority.
 
 
 def hash_snapshot(parent: bytes, tokens: list[int]) -> bytes:
@@ -50,7 +50,7 @@ class SnapshotCache(PrefixCache):
     def find_snapshot(self, sequence: SequencePages) -> SnapshotHit:
         """Returns the latest snapshot that is cached in any tier, together with all of the KV before it.
 
-        Every position is tried, which needs no index on disk. One that fails costs a hash, and computing it far more.
+        It tries every position, so the disk needs no index. A try costs two hashes, which is far less than a token.
         """
         global_hashes = self.find_longest_prefix(sequence).global_hashes
         cached_kv = len(global_hashes) * PAGE_TOKENS

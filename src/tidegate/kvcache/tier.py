@@ -27,7 +27,7 @@ class CacheTier:
 
     The window pages in the middle of a conversation have low priority, because they serve only a request that edits
     it. With short messages they take three times the memory of the other pages, so once they fill more than
-    `low_priority_fraction` of the tier, they are evicted first. The same goes for a hybrid model's snapshots there.
+    `low_priority_fraction` of the tier, they are evicted first. So are a hybrid model's low-priority snapshots.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class CacheTier:
 
     @property
     def idle_priority_bytes(self) -> int:
-        """Counts the idle pages that conversations go on from, without the few of their last windows."""
+        """The size of the idle pages that have priority. Window pages are left out, since few of them have it."""
         return self._idle_bytes(PageKind.GLOBAL) + self._idle_bytes(PageKind.STATE)
 
     def hold(self, page_hash: PageHash) -> None:

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 
     from tidegate.kernels.torch_gpu import TorchGpu
 
-# A step's own downloads may queue behind these copies, so it starts only as many as end well before it does. It starts
-# a part of a long queue all the same, so that the queue cannot grow without limit.
+# A step's own downloads may queue behind these copies, so each step starts only a few, in proportion to its rows. It
+# starts at least a fraction of the queue, so that the queue cannot grow without limit.
 MIN_PAGES_PER_STEP, ROWS_PER_PAGE, QUEUE_FRACTION_PER_STEP = 4, 8, 1 / 8
 
 
@@ -36,7 +36,7 @@ class WriteBehind:
                     self._started[page_hash] = self._gpu.record_event()
 
     def finish(self, page_hash: PageHash) -> None:
-        """Makes later work wait for the page's copy, if that has begun. Neither of its ends may be freed before."""
+        """Cancels the page's copy, or makes later work wait for it. Call this before freeing its source or target."""
         self.queued.pop(page_hash, None)
         if page_hash in self._started:
             self._gpu.wait_event(self._started.pop(page_hash))

@@ -4,7 +4,7 @@ from tidegate.kernels.layout import aligned
 from tidegate.planning.footprint import Footprint, pages_for
 
 MAX_PROMPT_SNAPSHOTS = 8  # A hybrid model's prompt gets at most this many snapshots of its recurrent state.
-CACHED_SNAPSHOTS = 16  # Where there is room, a tier of its prefix cache is made larger by this many.
+CACHED_SNAPSHOTS = 16  # The pool and the prefix cache in RAM each get room for this many, if memory allows.
 
 
 def slab_bytes_for(footprint: Footprint) -> int:

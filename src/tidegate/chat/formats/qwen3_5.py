@@ -15,7 +15,7 @@ START, END = "<|im_start|>", "<|im_end|>"
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 # A late system message passes through the template between these, which valid text never holds.
 _LATE, _LATE_END = f"{RESULT}\udffe", f"\udffe{RESULT_END}"
-_EDGE_TOKENS = 32  # So many tokens hold a message's header, or its closing tags, even if each is one byte.
+_EDGE_TOKENS = 32  # A message's header, or its closing tags, fit in this many tokens, even of one byte each.
 
 
 class Qwen35Format(Qwen3CoderFormat):
