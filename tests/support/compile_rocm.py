@@ -1,4 +1,4 @@
-"""Compiles the AMD kernels at Laguna S 2.1's shapes, with no GPU: `python -m tests.support.compile_rocm gfx942`.
+"""Compiles the AMD kernels at real models' shapes, with no GPU: `python -m tests.support.compile_rocm gfx942`.
 
 It is a script because Triton cannot compile in a process in which it interprets.
 """
@@ -55,6 +55,7 @@ def launch_everything(gpu):
     ops.workspace.move_to(torch.empty(2**28, dtype=torch.uint8))
     launch_attention(ops, KvType.BF16, 48, None)
     launch_attention(ops, KvType.FP8, 72, 512)
+    launch_attention(ops, KvType.BF16, 32, None, head_dim=256)
     launch_hybrid_layer(ops)
     router = Router(torch.empty(EXPERTS, HIDDEN), torch.empty(EXPERTS), TOP_K, False, None, 2.5)
     table = Matrix(dense_layout, Format.BF16, 100352, HIDDEN)
