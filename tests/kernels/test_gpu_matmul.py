@@ -70,8 +70,9 @@ def test_ffn_with_values_past_fp16(gpu, formats, rows):
     assert_close(kernels_on(gpu).ffn(x, network), expected)
 
 
-@pytest.mark.parametrize("tile", [GEMV_TILE, 64, 128])
-def test_routed_ffn_gives_each_assignment_its_own_expert(gpu, tile):
+@pytest.mark.parametrize(("tile", "grid_tiles"), [(GEMV_TILE, 96), (GEMV_TILE, 3), (64, 96), (128, 96)])
+def test_routed_ffn_gives_each_assignment_its_own_expert(gpu, monkeypatch, tile, grid_tiles):
+    monkeypatch.setattr("tidegate.kernels.cuda.matmul.MAX_GRID_TILES", grid_tiles)
     ops, layout = kernels_on(gpu), FfnLayout(512, 256, Format.Q4_K, Format.Q4_K, Format.Q4_K)
     experts = [Ffn(random_ffn(layout, seed).to(gpu.torch_device), layout) for seed in range(4)]
     count = tile + 1  # expert 0 takes one token more than a tile, 1 and 3 part of one, and 2 none

@@ -25,10 +25,10 @@ def laguna(tmp_path_factory):
     return write_laguna(tmp_path_factory.mktemp("laguna"), num_hidden_layers=3, num_experts=EXPERTS)
 
 
-def check_outputs(engine, gpu, rows, seed=0, layer=LAYER):
+def check_outputs(engine, gpu, rows, seed=0, layer=LAYER, experts=EXPERTS):
     """A third of the assignments are skipped. Above 512 rows, a GPU may stream the experts, from the first layer on."""
     rng, stored = np.random.default_rng(seed), engine.plan.footprint.model.layers[layer].experts
-    ids = np.array([rng.permutation(np.arange(-4, EXPERTS))[:TOP_K] for _ in range(rows)])
+    ids = np.array([rng.permutation(np.arange(-4, experts))[:TOP_K] for _ in range(rows)])
     ids[0, 0], ids[-1, -1] = -1, seed % EXPERTS
     x, layout = normal(rows, stored[0].layout.hidden, seed=seed).bfloat16(), stored[0].layout
     if gpu:
@@ -41,7 +41,7 @@ def check_outputs(engine, gpu, rows, seed=0, layer=LAYER):
     if gpu:
         gpu.synchronize()
     engine.experts._store.check_invariants()
-    networks = torch.empty(EXPERTS, layout.nbytes, dtype=torch.uint8)
+    networks = torch.empty(experts, layout.nbytes, dtype=torch.uint8)
     for expert, network in zip(stored, networks, strict=True):
         expert.read_into(network.numpy())
     each = torch.stack([ffn_reference(x.float(), network, layout) for network in networks])
@@ -72,6 +72,48 @@ def test_a_long_prompt_is_served_on_demand_or_streamed(laguna, gpu, monkeypatch,
     clock = engine.experts._cache.counters()["clock"]
     check_outputs(engine, gpu, 520, layer=1)
     assert (engine.experts._cache.counters()["clock"] == clock) == streams
+    engine.close()
+
+
+def test_only_a_prompts_last_row_runs_the_last_layers_experts(laguna, monkeypatch):
+    engine, prompt, computed = engine_for(laguna), prompt_of(40), {}
+    compute = engine.experts._compute
+
+    def counting(layer, x, ids, is_prefill):
+        computed[layer] = int((ids >= 0).any(1).sum())
+        return compute(layer, x, ids, is_prefill)
+
+    monkeypatch.setattr(engine.experts, "_compute", counting)
+    (reply,) = replies(engine, [prompt], 1)
+    assert computed == {1: 40, 2: 1}
+    assert worst_error(partial(reference_logits, laguna), prompt, reply) < 0.01
+
+
+def test_a_streamed_prompt_copies_only_the_last_layers_chosen_experts(laguna, gpu, monkeypatch):
+    monkeypatch.setattr(CpuSplit, "prefers_streaming", lambda *prediction: True)
+    engine = engine_for(laguna, gpu, expert_cache_percent=25, cpu_share=0.5)
+    experts, copy, sources = engine.experts, gpu.copy, []
+    missing = int(np.flatnonzero(experts._cache.addresses()[LAYER] == 0)[0])
+    monkeypatch.setattr(gpu, "copy", lambda target, source, size: sources.append(source) or copy(target, source, size))
+    experts._ops.workspace.move_to(gpu.empty(torch.uint8, 2**25))
+    experts.begin_step(StepRows())
+    x, ids = normal(520, experts._store.layouts[LAYER].hidden).bfloat16(), np.full((520, TOP_K), -1, np.int32)
+    compute = experts.for_prefill(len(x))
+    compute(1, x.to(gpu.torch_device), gpu.tensor(ids))
+    ids[-1, 0] = missing
+    outputs = compute(LAYER, x.to(gpu.torch_device), gpu.tensor(ids)).cpu()
+    assert set(sources) & set(experts._store.host[LAYER].tolist()) == {experts._store.host[LAYER, missing]}
+    stored = engine.plan.footprint.model.layers[LAYER].experts[missing]
+    network = torch.empty(stored.layout.nbytes, dtype=torch.uint8)
+    stored.read_into(network.numpy())
+    assert_close(outputs[-1, :1], ffn_reference(x[-1:].float(), network, stored.layout), 2e-2)
+    engine.close()
+
+
+def test_both_parts_of_a_large_steps_fetch_are_computed(tmp_path, gpu):
+    model = write_laguna(tmp_path, num_hidden_layers=3, num_experts=16)
+    engine = engine_for(model, gpu, expert_cache_percent=25, cpu_share=0)
+    assert check_outputs(engine, gpu, 40, experts=16) == 16  # An eighth of the misses make the second part.
     engine.close()
 
 
