@@ -36,11 +36,9 @@ def decode_attention(
     assert len({part.stride() for part in qkv}) == 1
     count, heads, split_count, head_dim = splits[0].shape
     parts, key_tiles = min(head_dim // 64, 2), PAGE_TOKENS // 16
-    new_rows, outputs = (
-        4 * MAX_ROWS * head_dim,
-        4 * key_tiles * (heads // kv.layout.heads) * (head_dim + 4),
-    )
-    shared = 2 * MAX_GROUP * head_dim + max(new_rows, outputs) + 2048  # The queries come first, and small arrays last.
+    # This is an upper bound for the struct `Shared`, in which this step's keys and values make way for the outputs.
+    new_rows, outputs = 4 * MAX_ROWS * head_dim, 4 * key_tiles * heads // kv.layout.heads * (head_dim + 4)
+    shared = 2 * MAX_GROUP * head_dim + max(new_rows, outputs) + 2048
     constants: Constants = {
         "MAX_ROWS": MAX_ROWS,
         "HEADS": heads,

@@ -15,8 +15,9 @@ from tidegate.kernels.quant.formats import Format
 GEMV_TILE = 8
 MAX_GEMV_TOKENS_PER_EXPERT = 8  # With more on average, the GEMM is quicker than several GEMV tiles for each expert.
 MANY_TILES = 32  # So many tiles fill the GPU several times over.
-# A table has room for more tiles than most steps use, and starting a block for each of those would take a tenth of the
-# time. So beyond this many, the GEMV's blocks take several tiles in turn.
+SHORT_ROW_COLUMNS, LONG_ROW_COLUMNS = 1024, 4096  # An expert's width is short, and all of attention's heads are long.
+# A table has room for more tiles than most steps use, and starting a block for each of those would waste time. So
+# beyond this many, the GEMV's blocks take several tiles in turn.
 MAX_GRID_TILES = 96
 GEMM_WARPS = 8
 MAX_GEMM_CHUNKS = 15  # With more chunks in a staged row, a thread block would need over 99 KB of shared memory.
@@ -132,19 +133,25 @@ class GemvSplit(NamedTuple):
     row_tiles: int  # for this many times 16 rows.
 
 
-def gemv_split(shape: MatmulShape, tokens: int, tiles: int) -> GemvSplit:
-    """Two rounds of two K steps measured best for a launch of a few microseconds, and four rounds for a long one.
+def gemv_split(shape: MatmulShape, tokens: int, tiles: int, is_routed: bool) -> GemvSplit:
+    """These choices measured best on an H100. Fewer warps suit a launch that has thread blocks to spare.
 
     With many tokens or tiles, reading x costs more than reading the weights, so each load of x serves twice as many
     rows. Staged formats lack the shared memory for that, and floats the registers.
     """
     steps = shape.columns // GPU_COLUMN_STEP
     unroll = 1 if steps % 2 else 2
-    loads = steps // unroll
-    most_warps = max(loads // 4, 2) if tiles >= MANY_TILES else max(loads // 2, 4)
-    warps = max(warps for warps in range(1, min(most_warps, 12) + 1) if loads % warps == 0)
+    has_many_tokens, has_many_tiles = tokens > GEMV_TILE, tiles >= MANY_TILES
     has_room = not any(format in FLOATS or _staged_chunks(format, unroll) for format in shape.formats)
-    return GemvSplit(warps, unroll, 2 if (tokens > GEMV_TILE or tiles >= MANY_TILES) and has_room else 1)
+    most_warps = min(max(steps // unroll // 4, 2) if has_many_tiles else max(steps // unroll // 2, 4), 12)
+    if has_room and unroll == 2:
+        is_projection = not is_routed and shape.bottom is None and shape.columns > SHORT_ROW_COLUMNS
+        if is_projection and has_many_tokens:  # Their sums leave no registers for a second K step.
+            most_warps, unroll = 6 if shape.columns > LONG_ROW_COLUMNS else 4, 1
+        elif (is_projection and shape.columns <= LONG_ROW_COLUMNS) or (has_many_tiles and shape.bottom):
+            most_warps = 4
+    warps = max(warps for warps in range(1, most_warps + 1) if steps // unroll % warps == 0)
+    return GemvSplit(warps, unroll, 2 if (has_many_tokens or has_many_tiles) and has_room else 1)
 
 
 def _staged_chunks(format: Format, steps: int) -> int:
@@ -155,14 +162,14 @@ def _staged_chunks(format: Format, steps: int) -> int:
 
 
 def _gemv(gpu: CudaDevice, shape: MatmulShape, constants: Constants, tiles: int, inputs: Inputs, out: Tensor) -> None:
-    tokens = constants["TOKENS"]
+    tokens, is_routed = constants["TOKENS"], bool(constants["ROUTED"])
     assert isinstance(tokens, int)
-    warps, unroll, row_tiles = gemv_split(shape, tokens, tiles)
+    warps, unroll, row_tiles = gemv_split(shape, tokens, tiles, is_routed)
     top, bottom = (_staged_chunks(format, unroll) for format in shape.formats)
     split = {"WARPS": warps, "UNROLL": unroll, "ROW_TILES": row_tiles, "TOP_CHUNKS": top, "BOTTOM_CHUNKS": bottom}
-    stride = 32 if Format.Q4_K in shape.formats else 64
-    constants = {**constants, **split, "FRAGMENT_STRIDE": stride, "Output": out.dtype, "AHEAD": False, "MIN_BLOCKS": 0}
-    constants["TAKES_SEVERAL_TILES"] = several = bool(constants["ROUTED"]) and tiles > MAX_GRID_TILES
+    stride = 32 if Format.Q4_K in shape.formats else 64  # `packed_weights.cuh` says why.
+    constants = {**constants, **split, "FRAGMENT_STRIDE": stride, "Output": out.dtype}
+    constants["TAKES_SEVERAL_TILES"] = several = is_routed and tiles > MAX_GRID_TILES
     grid = -(-shape.rows // (row_tiles * (8 if shape.bottom else 16))), MAX_GRID_TILES if several else tiles
     shared = warps * 8 * (top + bottom) * 16
     gpu.run_cuda("gemv", constants, grid, 32 * warps, *inputs, out, out.stride(0), shared=shared)

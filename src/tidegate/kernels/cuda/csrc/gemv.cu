@@ -33,22 +33,14 @@ TG_INLINE void multiply(const BlockWork& work, const u16* x, Output* out, i64 ou
   for (int n = 0; n < TOKEN_TILES; ++n)
     inputs[n] = x + work.input_row(8 * n + lane / 4) * COLUMNS + u32(lane_column(0));
 
-  const auto first_step = [&](int round) { return (round * WARPS + warp) * UNROLL; };
-  RowPair<UNROLL> fetched[ROUNDS][ROW_TILES];
-  const auto fetch = [&](int round) {
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
-      fetched[round][m].fetch(work, min(top_row(m), ROWS - 1), min(bottom_row(m), ROWS - 1), first_step(round),
-                              dynamic_shared_memory());
-  };
-
   float sums[TILES][4] = {};
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
-    const u32 first = first_step(round);
-    const RowPair<UNROLL>(&rows)[ROW_TILES] = fetched[round];
-    if (round == 0 || !AHEAD) fetch(round);
-    if (AHEAD && round + 1 < ROUNDS) fetch(round + 1);
+    const u32 first = (round * WARPS + warp) * UNROLL;
+    RowPair<UNROLL> rows[ROW_TILES];
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m)
+      rows[m].fetch(work, min(top_row(m), ROWS - 1), min(bottom_row(m), ROWS - 1), first, dynamic_shared_memory());
     if (round == 0) prepare_formats();
     if (!WAITS_FOR_TILES && round == 0) pdl_wait_and_launch();
     const auto input = [&](int n, int i) {
@@ -98,8 +90,8 @@ TG_INLINE void multiply(const BlockWork& work, const u16* x, Output* out, i64 ou
 }
 
 // If ROUTED, `count` is the length of the table of tiles, whose unused entries come last. Otherwise it counts the
-// tokens.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, MIN_BLOCKS)
+// tokens. With TAKES_SEVERAL_TILES, the grid has fewer rows than the table, and its blocks take the tiles in turn.
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
     gemv(u64 weights, i64 count, const Tile* tiles, const int* assignments, const u16* x, Output* out, i64 out_stride) {
   if (WAITS_FOR_TILES) pdl_wait_and_launch();
   for (int index = blockIdx.y;;) {
