@@ -75,6 +75,25 @@ def test_a_long_prompt_is_served_on_demand_or_streamed(laguna, gpu, monkeypatch,
     engine.close()
 
 
+def test_a_streamed_prompt_finds_its_dispatch_kernel_compiled(laguna, gpu, monkeypatch):
+    monkeypatch.setattr(CpuSplit, "prefers_streaming", lambda *prediction: True)
+    engine, launched = engine_for(laguna, gpu, expert_cache_percent=25, cpu_share=0.5), []
+    experts, launch = engine.experts, gpu.run_cuda
+
+    def only_dispatch(name, constants, *arguments, **options):
+        if name == "dispatch":
+            launched.append(constants)
+            launch(name, constants, *arguments, **options)
+
+    monkeypatch.setattr(gpu, "run_cuda", only_dispatch)
+    experts.warm_up()
+    experts._ops.workspace.move_to(gpu.empty(torch.uint8, 2**25))
+    x, ids = experts._ops.activations(520, experts._store.layouts[1].hidden), gpu.zeros(torch.int32, 520, TOP_K)
+    experts.for_prefill(len(x))(1, x, ids)
+    assert launched[-1] in launched[:-1]
+    engine.close()
+
+
 def test_only_a_prompts_last_row_runs_the_last_layers_experts(laguna, monkeypatch):
     engine, prompt, computed = engine_for(laguna), prompt_of(40), {}
     compute = engine.experts._compute

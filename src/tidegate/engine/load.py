@@ -132,3 +132,4 @@ def warm_up(engine: Engine, announce: Announce) -> None:
         engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1), is_cacheable=False))
         while engine.busy:
             engine.step()
+    engine.experts.warm_up()

@@ -64,6 +64,9 @@ class RoutedExperts(Protocol):
     def for_prefill(self, rows: int) -> Compute:
         """Returns the function that runs the experts of one step without a graph. It may use the workspace."""
 
+    def warm_up(self) -> None:
+        """Compiles the kernels that only a long prompt launches. Call it between steps."""
+
     def reload_cache(self) -> None:
         """Copies the cached experts into the pool again, after sleep has lost its contents."""
 
@@ -101,6 +104,9 @@ class CpuExperts:
         else:
             addresses = self._addresses[layer][ids.clamp(min=-1)]
         return self._ops.routed_ffn(x, self._store.layouts[layer], addresses)
+
+    def warm_up(self) -> None:
+        pass
 
     def reload_cache(self) -> None:
         pass

@@ -12,7 +12,7 @@ from torch import Tensor
 from tidegate.kernels.cuda.dispatch import Dispatched, dispatch, fetch
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.kernels import CudaKernels, RoutedBuffers
-from tidegate.kernels.cuda.matmul import routed_tile
+from tidegate.kernels.cuda.matmul import gemm_tile, routed_tile
 from tidegate.kernels.layout import MAX_GRAPH_ROWS, MAX_ON_DEMAND_ROWS
 from tidegate.memory.pool import SlabPool
 from tidegate.moe.experts import Compute, Residency, StepRows
@@ -22,6 +22,8 @@ from tidegate.moe.offload.host_store import ExpertStore
 from tidegate.moe.offload.prefill_stream import PrefillStream, RingBuffer, StagingBuffer
 from tidegate.planning.plan import RING_GROUPS, Plan
 from tidegate.planning.roofline import prefill_operations
+
+WARM_UP_BYTES = 2**21  # This is room for one token's outputs, and for the tables of its dispatch.
 
 
 class GpuExperts:
@@ -89,6 +91,18 @@ class GpuExperts:
             staging = StagingBuffer(self._split.library, self._store)
         ring = RingBuffer(self._ops, self._store, memory, staging)
         return partial(self._streamed, PrefillStream(self._ops, self._store, is_missing, ring))
+
+    def warm_up(self) -> None:
+        """A streamed prompt has a dispatch kernel of its own. Running such a prompt would take seconds."""
+        if not self._plan.streams_experts:
+            return
+        ops, top_k = self._ops, self._config.top_k
+        ops.workspace.move_to(ops.gpu.empty(torch.uint8, WARM_UP_BYTES))
+        skipped = ops.gpu.zeros(torch.int32, 1, top_k).fill_(-1)
+        for layer, layout in self._store.layouts.items():
+            with ops.workspace.scope():
+                tile = gemm_tile(ops.gpu, layout.gate, layout.up, layout.down)
+                dispatch(ops, skipped, tile, self._cache.tables, layer, ops.activations(top_k, layout.hidden))
 
     def reload_cache(self) -> None:
         self._cache.reload()

@@ -53,6 +53,9 @@ class ResidentExperts:
     def for_prefill(self, rows: int) -> Compute:
         return self.on_demand
 
+    def warm_up(self) -> None:
+        pass
+
     def reload_cache(self) -> None:
         pass
 
