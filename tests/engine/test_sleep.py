@@ -93,7 +93,8 @@ def test_a_gpu_drops_the_cached_experts_that_ram_no_longer_has(deeper, gpu):
 def test_a_gpus_cached_pages_survive_in_a_lower_tier(laguna, gpu, tmp_path, tier):
     tiers = {"host_kv_slabs": 4 * (tier == "host"), "cache_dir": tmp_path if tier == "disk" else None}
     with sleepy(laguna, gpu, **tiers, **OFFLOADED) as engine:
-        pages, hashes = engine.pages, [PageHash(kind, bytes([kind]) * 32) for kind in PageKind]
+        pages, kinds = engine.pages, (PageKind.GLOBAL, PageKind.WINDOW)  # Laguna has no recurrent state.
+        hashes = [PageHash(kind, bytes([kind]) * 32) for kind in kinds]
         for page_hash in hashes:
             (page,) = pages.allocate(page_hash.kind, 1)
             engine.experts.sync_with_pool()

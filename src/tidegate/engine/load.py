@@ -142,5 +142,6 @@ def warm_up(engine: Engine, announce: Announce) -> None:
         engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1), is_cacheable=False))
         while engine.busy:
             engine.step()
+    engine.experts.warm_up()
     if engine.speculation and engine.runner.has_recurrent_state:
         engine.runner.accept_drafts(Batch([], []), [])
