@@ -21,7 +21,7 @@ from tidegate.kernels.cuda.compiler import compile_cuda
 from tidegate.kernels.cuda.dispatch import CacheTables, SlotTable, dispatch, fetch
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.kernels import CudaKernels
-from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles, gemm_tile
+from tidegate.kernels.cuda.matmul import GEMV_TILE, MAX_GRID_TILES, Tiles, gemm_tile
 from tidegate.kernels.layout import FfnLayout, KvLayout, KvType, StateLayout
 from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, ResidualUpdate, Router
 from tidegate.kernels.quant.formats import Format
@@ -80,8 +80,9 @@ def launch_attention(ops, kv_type, heads, window, head_dim=128):
     q, k, v, gate = ops.activations(40, 16384)[:, : sum(widths)].split(widths, dim=1)
     rotation = Rotary(Rope(64, 5e5), head_dim, index.device).at(index)
     ops.attend(ops.rope_and_cache(q, k, v, HeadNorms(vector, vector, 1e-6), rotation, rows, kv), gate, 1.0, rows, kv)
-    one_row = BatchRows(index[:1], index[:1], 1, None)
-    ops.rope_and_attend((q[:1], k[:1], v[:1]), gate[:1], HeadNorms(vector, vector, 1e-6), rotation, 1.0, one_row, kv)
+    if kv_type is KvType.BF16:  # The others have no fused kernel.
+        one_row, norms = BatchRows(index[:1], index[:1], 1, None), HeadNorms(vector, vector, 1e-6)
+        ops.rope_and_attend((q[:1], k[:1], v[:1]), gate[:1], norms, rotation, 1.0, one_row, kv)
 
 
 def launch_hybrid_layer(ops):
@@ -104,12 +105,16 @@ def launch_everything(gpu):
     for kv_type in (KvType.BF16, KvType.FP8, KvType.INT8):
         launch_attention(ops, kv_type, 48, None)
         launch_attention(ops, kv_type, 72, 512)
+    for kv_type in (KvType.BF16, KvType.FP8):  # INT8 takes the same shared memory as FP8.
         launch_attention(ops, kv_type, 32, None, head_dim=256)
     launch_hybrid_layer(ops)
     launch_experts(ops, *[Format.Q4_K] * 3)
     formats = [*Format] * 2
     for first in range(0, len(Format), 3):  # three to a network, since each kernel takes seconds
         launch_experts(ops, *formats[first : first + 3])
+    many_tiles = Tiles(torch.empty(2 * MAX_GRID_TILES, 2), any_tensor, GEMV_TILE)
+    layout = FfnLayout(HIDDEN, WIDTH, *[Format.Q4_K] * 3)
+    ops.routed_ffn(layout, many_tiles, ops.routed_buffers(ops.activations(1, HIDDEN), layout, TOP_K, GEMV_TILE))
     ops.linear(ops.activations(32, 12288), [Matrix(any_tensor, Format.Q8_0, HIDDEN, 12288)])  # stages the most bytes
     dense_layout = FfnLayout(HIDDEN, WIDTH, *[Format.Q8_PLANES] * 3)
     for rows in (1, 16, 32, 80):
