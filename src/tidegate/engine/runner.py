@@ -132,7 +132,7 @@ class Runner:
         self._draft_graphs[rows]()
 
     def accept_drafts(self, batch: Batch, accepted: list[int]) -> None:
-        """Advances the recurrent states over each span's accepted drafts. No other step may follow the batch before."""
+        """Advances the recurrent states over each span's accepted drafts. Call it before the next step runs."""
         assert self._states
         graph = self._accept_graphs[MAX_DECODE_GRAPH_ROWS]
         if any(accepted):

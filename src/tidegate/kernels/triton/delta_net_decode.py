@@ -115,7 +115,7 @@ def delta_net_decode(
     qk_dims, v_dims = tl.arange(0, 2 * DK), tl.arange(0, DV)
     qk_channels = (qk_dims // DK * KEY_HEADS + key_head_of(head, KEY_HEADS, HEADS, TILED)) * DK + qk_dims % DK
     v_channels = 2 * KEY_HEADS * DK + head * DV + v_dims
-    # The weights' loads go first, so that they overlap the three in a row that lead to S.
+    # Loading S takes three dependent loads (segment, table, state), so the weights' loads start before them.
     qk_taps, v_taps = load_taps(conv, qk_channels), load_taps(conv, v_channels)
     weights = qk_taps, v_taps, tl.load(decay + head), tl.load(dt_bias + head), tl.load(norm + v_dims)
     while field(segments, entries, index, COUNT) > 0:
