@@ -29,9 +29,10 @@ class ExpertParallel:
     def __init__(self, local: RoutedExperts, device: Device, total_experts: int, world: ProcessGroup) -> None:
         self._local = local
         self.sync_with_pool, self.check, self.residency = local.sync_with_pool, local.check, local.residency
-        self.begin_step, self.reload_cache = local.begin_step, local.reload_cache
+        self.begin_step, self.reload_cache, self.warm_up = local.begin_step, local.reload_cache, local.warm_up
         held = shard_range(total_experts, world.rank, world.size)
         local_ids = [held.index(expert) if expert in held else -1 for expert in range(total_experts)]
+        local_ids.append(-1)  # An id of -1 selects this entry, and so stays skipped.
         self._local_ids = torch.tensor(local_ids, dtype=id_type(device), device=device.torch_device)
 
     def on_demand(self, layer: int, x: Tensor, ids: Tensor) -> Tensor:
