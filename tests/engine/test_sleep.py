@@ -104,7 +104,7 @@ def test_a_gpus_cached_pages_survive_in_a_lower_tier(laguna, gpu, tmp_path, tier
         engine.sleep()
         engine.wake_up()
         assert [page_hash in pages for page_hash in hashes] == [tier is not None] * 2
-        for kind, page in zip(PageKind, pages.acquire(hashes), strict=True) if tier else ():
+        for kind, page in zip(kinds, pages.acquire(hashes), strict=True) if tier else ():
             assert (pages._gpu_bytes(kind, page) == kind + 1).all()
 
 
