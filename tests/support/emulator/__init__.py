@@ -124,13 +124,15 @@ class EmulatedGpu(CudaDevice):
 
 @cache
 def build_folder():
-    """Returns the build folder, with the emulator's header precompiled, which halves each kernel's compile time."""
-    digest = hashlib.sha256(f"{sources_digest()}{COMPILER}".encode() + (HERE / "ptx.cuh").read_bytes()).hexdigest()
+    """Returns the build folder, with what all kernels share already compiled, which is most of the work."""
+    sources = b"".join((HERE / name).read_bytes() for name in ("ptx.cuh", "runtime.h", "runtime.cpp"))
+    digest = hashlib.sha256(f"{sources_digest()}{COMPILER}".encode() + sources).hexdigest()
     folder = Path(tempfile.gettempdir(), f"tidegate-emulator-{digest[:16]}")
     if not (folder / "prelude.h.gch").exists():
         folder.mkdir(exist_ok=True)
         (folder / "tables.h").write_text(tables_header())
         (folder / "prelude.h").write_text('#include <ptx.cuh>\n#include "quant/csrc/all.h"\n')
+        build(folder, ["-shared", "-O2", "-fno-semantic-interposition", HERE / "runtime.cpp"], folder / "runtime.so")
         build(folder, ["-x", "c++-header", folder / "prelude.h"], folder / "prelude.h.gch")
     return folder
 
@@ -140,7 +142,9 @@ def library_of(source):
     folder = build_folder()
     path = folder / f"{hashlib.sha256(source.encode()).hexdigest()[:24]}.so"
     if not path.exists():
-        build(folder, ["-shared", "-include", folder / "prelude.h", "-x", "c++", "-"], path, source)
+        # The runtime brings the standard libraries with it, and linking them again would be slow.
+        linking = ["-shared", "-nostdlib", "-Wl,--no-as-needed", folder / "runtime.so"]
+        build(folder, [*linking, "-include", folder / "prelude.h", "-x", "c++", "-", "-lgcc"], path, source)
     return ctypes.CDLL(str(path))
 
 
