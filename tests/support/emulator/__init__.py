@@ -35,6 +35,8 @@ def convert_float(values, source, target, rounding):
 
 
 interpreter._convert_float = convert_float
+# Outside its debug mode the interpreter discards the results of its overflow checks, which take a fifth of its time.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def once_for_each_module(patch_language):
