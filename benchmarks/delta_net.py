@@ -83,7 +83,7 @@ class Timer:
                 run(kernel, *arguments, **options)
 
         times = {}
-        for name in ("places", "conv", "solve", "scan", "decode", "norm"):
+        for name in ("metadata", "conv", "solve", "scan", "decode", "norm"):
             with patch.object(self.gpu, "run_triton", partial(run_only, name)):
                 times[name] = self.microseconds(self.delta_net, cases)
         return times

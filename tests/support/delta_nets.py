@@ -8,7 +8,10 @@ from torch import Tensor
 from tidegate.kernels.delta_net import DeltaNetWeights, StateLayer, gated_delta_net, state_of
 from tidegate.kernels.layout import CONV_WIDTH, StateLayout
 
-HYBRID_KERNELS = {"gate_rows", *(f"delta_net_{step}" for step in ("decode", "places", "conv", "solve", "scan", "norm"))}
+HYBRID_KERNELS = {
+    "gate_rows",
+    *(f"delta_net_{step}" for step in ("decode", "metadata", "conv", "solve", "scan", "norm")),
+}
 
 
 @dataclass

@@ -36,17 +36,17 @@ def run_delta_net(
 
     columns = min(prefill.WGMMA_SCAN_COLUMNS if gpu.uses_wgmma else prefill.SCAN_COLUMNS, layout.value_dim)
     tiles, scans = -(-rows // DELTA_CHUNK_ROWS), heads * layout.value_dim // columns
-    places = workspace.take(torch.int32, tiles * DELTA_CHUNK_ROWS, prefill.PLACE_FIELDS.value)
+    metadata = workspace.take(torch.int32, tiles * DELTA_CHUNK_ROWS, prefill.METADATA_FIELDS.value)
     qkv = workspace.take(torch.float16, tiles * DELTA_CHUNK_ROWS, layout.conv_channels)
     matrices = workspace.take(torch.float16, 2, tiles, heads, DELTA_CHUNK_ROWS, DELTA_CHUNK_ROWS).unbind()
     factors = workspace.take(torch.float32, tiles, heads, DELTA_CHUNK_ROWS, prefill.FACTORS.value)
-    run(prefill.delta_net_places, (tiles,), *chains, places, MAX_DECODED_ROWS=decode.MAX_CHAIN_ROWS, num_warps=1)
+    run(prefill.delta_net_metadata, (tiles,), *chains, metadata, MAX_DECODED_ROWS=decode.MAX_CHAIN_ROWS, num_warps=1)
     run(
         prefill.delta_net_conv, (2 * layout.key_heads + heads, len(qkv) // prefill.CONV_ROWS), inputs, weights.conv,
-        places, qkv, *pool, **stride, **shape, **tiled, BLOCK=prefill.CONV_ROWS, num_warps=prefill.CONV_WARPS,
+        metadata, qkv, *pool, **stride, **shape, **tiled, BLOCK=prefill.CONV_ROWS, num_warps=prefill.CONV_WARPS,
     )  # fmt: skip
     run(
-        prefill.delta_net_solve, (heads, tiles), inputs, weights.decay, weights.dt_bias, places, qkv, *matrices,
+        prefill.delta_net_solve, (heads, tiles), inputs, weights.decay, weights.dt_bias, metadata, qkv, *matrices,
         factors, **stride, **shape, **tiled, num_warps=prefill.SOLVE_WARPS,
     )  # fmt: skip
     run(
@@ -57,7 +57,7 @@ def run_delta_net(
     # This overwrites the convolution's past inputs, so it must follow the kernel that reads them.
     run_decode(max(decode.PROGRAMS_PER_SM * gpu.multiprocessors // heads, 1), decode.MAX_CHAIN_ROWS, is_alone=False)
     run(
-        prefill.delta_net_norm, (heads, -(-rows // prefill.NORM_ROWS)), inputs, weights.norm, weights.eps, places, qkv,
-        out, rows, **stride, **shape, BLOCK=prefill.NORM_ROWS, num_warps=prefill.NORM_WARPS,
+        prefill.delta_net_norm, (heads, -(-rows // prefill.NORM_ROWS)), inputs, weights.norm, weights.eps, metadata,
+        qkv, out, rows, **stride, **shape, BLOCK=prefill.NORM_ROWS, num_warps=prefill.NORM_WARPS,
     )  # fmt: skip
     return out

@@ -48,8 +48,8 @@ NORM_ROWS, NORM_WARPS = 32, 4
 
 CHUNK = tl.constexpr(DELTA_CHUNK_ROWS)
 LEVELS = tl.constexpr(DELTA_CHUNK_ROWS.bit_length() - 1)
-# A row's place is the first and last rows of its segment, and the first row and source of its chain.
-FIRST, LAST, CHAIN_FIRST, CHAIN_SOURCE, PLACE_FIELDS = map(tl.constexpr, range(5))
+# A row's metadata has the first and last rows of its segment, and the first row and source of its chain.
+FIRST, LAST, CHAIN_FIRST, CHAIN_SOURCE, METADATA_FIELDS = map(tl.constexpr, range(5))
 PADDING, DECODED = tl.constexpr(-1), tl.constexpr(-2)  # A row that is not chunked has one of these as its FIRST.
 FACTORS = tl.constexpr(4)  # A row has three for each head, and they are padded to be read in one load.
 # A stronger decay leaves nothing either, and would take the precision of the sums that follow it in its chunk.
@@ -57,8 +57,8 @@ MIN_LOG_DECAY = tl.constexpr(-30.0)
 
 
 @triton.jit(do_not_specialize=VARYING)
-def delta_net_places(segments, entries, places, MAX_DECODED_ROWS: tl.constexpr, PDL: tl.constexpr):
-    """Each program finds the places of one tile's rows."""
+def delta_net_metadata(segments, entries, metadata, MAX_DECODED_ROWS: tl.constexpr, PDL: tl.constexpr):
+    """Each program writes the metadata of one tile's rows."""
     rows = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     first, last = tl.full([CHUNK], PADDING, tl.int32), rows
     chain_first, source = rows, tl.full([CHUNK], EMPTY, tl.int32)
@@ -75,13 +75,13 @@ def delta_net_places(segments, entries, places, MAX_DECODED_ROWS: tl.constexpr, 
             source = tl.where(inside, field(segments, entries, begin, SOURCE), source)
         begin = end
     pdl_wait(PDL)
-    for index in tl.static_range(PLACE_FIELDS):
-        tl.store(places + PLACE_FIELDS * rows + index, (first, last, chain_first, source)[index])
+    for index in tl.static_range(METADATA_FIELDS):
+        tl.store(metadata + METADATA_FIELDS * rows + index, (first, last, chain_first, source)[index])
 
 
 @triton.jit
-def place(places, rows, FIELD: tl.constexpr):
-    return tl.load(places + PLACE_FIELDS * rows + FIELD)
+def row_field(metadata, rows, FIELD: tl.constexpr):
+    return tl.load(metadata + METADATA_FIELDS * rows + FIELD)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def load_fours(table, rows, mask):
 
 @triton.jit
 def convolve(
-    inputs, conv, places, qkv, pool, table, table_stride, first_channel, head, first_saved,
+    inputs, conv, metadata, qkv, pool, table, table_stride, first_channel, head, first_saved,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, IS_VALUE: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -106,8 +106,8 @@ def convolve(
     taps = load_fours(conv, first_channel + dims, dims >= 0)
     pdl_wait(PDL)
     rows = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    is_chunked = place(places, rows, FIRST) >= 0
-    depth = rows - place(places, rows, CHAIN_FIRST)
+    is_chunked = row_field(metadata, rows, FIRST) >= 0
+    depth = rows - row_field(metadata, rows, CHAIN_FIRST)
     columns = (first_channel + dims)[None, :]
     x = inputs + rows.to(tl.int64)[:, None] * STRIDE + columns
     y = tl.load(x, is_chunked[:, None], 0.0).to(tl.float32) * taps[PAST][None, :]
@@ -115,7 +115,7 @@ def convolve(
         earlier = tl.load(x - lag * STRIDE, (is_chunked & (depth >= lag))[:, None], 0.0)
         y += earlier.to(tl.float32) * taps[PAST - lag][None, :]
     if tl.min(tl.where(is_chunked, depth, PAST)) < PAST:
-        source = place(places, rows, CHAIN_SOURCE)
+        source = row_field(metadata, rows, CHAIN_SOURCE)
         saved = head_state(pool, table, table_stride, source, head, DK, DV) + DK * DV + first_saved
         for lag in tl.static_range(1, PAST + 1):
             is_saved = is_chunked & (depth < lag) & (source != EMPTY)
@@ -129,7 +129,7 @@ def convolve(
 
 @triton.jit(do_not_specialize=VARYING)
 def delta_net_conv(
-    inputs, conv, places, qkv, pool, table, table_stride,
+    inputs, conv, metadata, qkv, pool, table, table_stride,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TILED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -139,13 +139,13 @@ def delta_net_conv(
     if part < 2 * KEY_HEADS:
         head = part % KEY_HEADS * (1 if TILED else HEADS // KEY_HEADS)  # the first value head that has this key head
         convolve(
-            inputs, conv, places, qkv, pool, table, table_stride, part * DK, head, part // KEY_HEADS * DK,
+            inputs, conv, metadata, qkv, pool, table, table_stride, part * DK, head, part // KEY_HEADS * DK,
             STRIDE, CHANNELS, DK, DV, False, BLOCK, PDL,
         )  # fmt: skip
     else:
         head = part - 2 * KEY_HEADS
         convolve(
-            inputs, conv, places, qkv, pool, table, table_stride, 2 * KEY_HEADS * DK + head * DV, head, 2 * DK,
+            inputs, conv, metadata, qkv, pool, table, table_stride, 2 * KEY_HEADS * DK + head * DV, head, 2 * DK,
             STRIDE, CHANNELS, DK, DV, True, BLOCK, PDL,
         )  # fmt: skip
 
@@ -169,7 +169,7 @@ def invert(a):
 
 @triton.jit
 def delta_net_solve(
-    inputs, decay, dt_bias, places, qkv, inverses, scores, factors,
+    inputs, decay, dt_bias, metadata, qkv, inverses, scores, factors,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TILED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -184,12 +184,12 @@ def delta_net_solve(
     pdl_wait(PDL)
     queries = qkv + rows[:, None] * CHANNELS + key_head_of(head, KEY_HEADS, HEADS, TILED) * DK + tl.arange(0, DK)
     q, k = tl.load(queries), tl.load(queries + KEY_HEADS * DK)
-    gates, is_chunked = inputs + rows * STRIDE + CHANNELS + HEADS * DV + head, place(places, rows, FIRST) >= 0
+    gates, is_chunked = inputs + rows * STRIDE + CHANNELS + HEADS * DV + head, row_field(metadata, rows, FIRST) >= 0
     beta = tl.sigmoid(tl.load(gates, is_chunked, 0.0).to(tl.float32))
     steps = tl.maximum(log_decay(tl.load(gates + HEADS, is_chunked, 0.0), rate, bias), MIN_LOG_DECAY)
     g = tl.cumsum(tl.where(is_chunked, steps, 0.0))
-    first = tl.where(is_chunked, tl.maximum(place(places, rows, FIRST) - first_row, 0), offsets)
-    last = tl.minimum(place(places, rows, LAST) - first_row, CHUNK - 1)
+    first = tl.where(is_chunked, tl.maximum(row_field(metadata, rows, FIRST) - first_row, 0), offsets)
+    last = tl.minimum(row_field(metadata, rows, LAST) - first_row, CHUNK - 1)
     entries = (tl.program_id(1).to(tl.int64) * HEADS + head) * CHUNK + offsets
     since_start, until_end = tl.exp(g - tl.gather(g - steps, first, 0)), tl.exp(tl.gather(g, last, 0) - g)
     for index in tl.static_range(FACTORS):
@@ -266,7 +266,7 @@ def delta_net_scan(
 
 @triton.jit(do_not_specialize=VARYING)
 def delta_net_norm(
-    inputs, norm, eps, places, qkv, out, rows,
+    inputs, norm, eps, metadata, qkv, out, rows,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -276,7 +276,7 @@ def delta_net_norm(
     row = (tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     gain = tl.load(norm + tl.arange(0, DV))[None, :]
     pdl_wait(PDL)
-    first = place(places, row, FIRST)
+    first = row_field(metadata, row, FIRST)
     o = tl.load(qkv + row * CHANNELS + 2 * KEY_HEADS * DK + columns).to(tl.float32) * DK**-0.5
     z = tl.load(inputs + row * STRIDE + CHANNELS + columns, first >= 0, 0.0).to(tl.float32)
     o *= tl.rsqrt(tl.sum(o * o, 1) / DV + eps)[:, None] * gain * silu(z)
