@@ -5,6 +5,8 @@ from collections import deque
 from tidegate.engine.sequence import Batch, Sequence, Span
 from tidegate.kvcache.manager import KvCacheManager
 
+OLDEST_PROMPT_FRACTION = 0.25  # The oldest prompt gets at least this much of what a step's decode rows leave.
+
 
 class Scheduler:
     """A step computes up to `chunk_tokens` tokens. Each decoding sequence gets one, and prompts share the rest."""
@@ -104,12 +106,20 @@ class Scheduler:
             self._unstarted.add(sequence)
 
     def _divide_token_budget(self) -> dict[Sequence, int]:
-        """Returns each sequence's tokens in this step. The shortest go first, so that none waits for a long prompt."""
+        """Returns each sequence's tokens in this step. The shortest go first, so that none waits for a long prompt.
+
+        They leave a share to the oldest prompt, which a steady stream of shorter ones would otherwise starve.
+        """
         counts, left = {}, self._chunk_tokens
         wanted = {sequence: sequence.uncomputed for sequence in self.running if sequence.tokens_left}
+        prompts = [sequence for sequence, count in wanted.items() if count > 1]
+        prompt_tokens = max(left - (len(wanted) - len(prompts)), 0)
+        reserved = min(wanted[prompts[0]], int(OLDEST_PROMPT_FRACTION * prompt_tokens)) if prompts else 0
         for sequence in sorted(wanted, key=wanted.__getitem__):
-            if left:
-                counts[sequence] = count = min(wanted[sequence], left)
+            if reserved and sequence is prompts[0]:
+                reserved = 0
+            if left > reserved:
+                counts[sequence] = count = min(wanted[sequence], left - reserved)
                 left -= count
         return counts
 
