@@ -9,7 +9,7 @@ from enum import StrEnum
 from tidegate.client.endpoint import Endpoint, ServerError
 from tidegate.client.figures import TaskResult, Timed, summarize_task
 from tidegate.client.prompts import PROMPTS
-from tidegate.client.timing import Workload, time_completion
+from tidegate.client.timing import Workload, time_completion, time_in_turns
 from tidegate.errors import TidegateError
 
 PROBE_TOKENS = 16
@@ -59,25 +59,19 @@ class Replies(StrEnum):
 def measure_task(
     endpoints: list[Endpoint], task: Task, workload: Workload, say: Callable[[str], None]
 ) -> list[TaskResult]:
-    """Measures the task on each server. They take turns on the same texts, so that drift affects all alike."""
+    """Measures the task on each server."""
     workload = replace(workload, new_tokens=task.new_tokens)
     replies = {endpoint: _best_replies(endpoint, workload) for endpoint in endpoints}
-    rounds: dict[Endpoint, list[list[Timed]]] = {endpoint: [] for endpoint in endpoints}
-    errors: dict[Endpoint, str] = {}
-    count = workload.warm_ups + workload.repeats
-    for index in range(count):
-        seeds = [random.getrandbits(64) for _ in task.added]
-        for endpoint in endpoints:
-            if endpoint not in errors:
-                say(f"Timing the task on {endpoint.label}, round {index + 1} of {count}")
-                try:
-                    rounds[endpoint].append(_time_task(endpoint, task, seeds, workload, replies[endpoint]))
-                except ServerError as error:
-                    errors[endpoint] = str(error)
+
+    def time_round(endpoint: Endpoint, seeds: list[int], index: int) -> list[Timed]:
+        say(f"Timing the task on {endpoint.label}, round {index + 1} of {workload.rounds}")
+        return _time_task(endpoint, task, seeds, workload, replies[endpoint])
+
+    rounds, errors = time_in_turns(endpoints, workload, len(task.added), time_round)
     return [
         TaskResult(endpoint.label, replies[endpoint], error=errors[endpoint])
         if endpoint in errors
-        else TaskResult(endpoint.label, replies[endpoint], summarize_task(rounds[endpoint][workload.warm_ups :]))
+        else TaskResult(endpoint.label, replies[endpoint], summarize_task(rounds[endpoint]))
         for endpoint in endpoints
     ]
 

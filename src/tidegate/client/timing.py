@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -23,25 +24,46 @@ class Workload:
     temperature: float = 0.0
     top_k: int | None = None
 
+    @property
+    def rounds(self) -> int:
+        return self.warm_ups + self.repeats
+
 
 def measure(endpoints: list[Endpoint], case: Case, workload: Workload) -> list[Result]:
-    """Measures one case on each server. They take turns on the same prompts, so that drift affects all alike."""
-    rounds: dict[Endpoint, list[list[Timed]]] = {endpoint: [] for endpoint in endpoints}
-    errors: dict[Endpoint, str] = {}
-    for _ in range(workload.warm_ups + workload.repeats):
-        seeds = [random.getrandbits(64) for _ in range(case.streams)]
-        for endpoint in endpoints:
-            if endpoint not in errors:
-                try:
-                    rounds[endpoint].append(_time_round(endpoint, case.depth, seeds, workload))
-                except ServerError as error:
-                    errors[endpoint] = str(error)
+    """Measures one case on each server."""
+    rounds, errors = time_in_turns(
+        endpoints, workload, case.streams, lambda endpoint, seeds, _: _time_round(endpoint, case.depth, seeds, workload)
+    )
     return [
         Result(endpoint.label, case, error=errors[endpoint])
         if endpoint in errors
-        else Result(endpoint.label, case, summarize(rounds[endpoint][workload.warm_ups :]))
+        else Result(endpoint.label, case, summarize(rounds[endpoint]))
         for endpoint in endpoints
     ]
+
+
+def time_in_turns(
+    endpoints: list[Endpoint],
+    workload: Workload,
+    prompts: int,
+    time_round: Callable[[Endpoint, list[int], int], list[Timed]],
+) -> tuple[dict[Endpoint, list[list[Timed]]], dict[Endpoint, str]]:
+    """Returns each server's rounds after the warm-ups, and the error of each one that failed.
+
+    The servers take turns on the same prompts, so that drift affects all alike. `time_round` gets a server, a seed for
+    each of the round's prompts, and the round's index.
+    """
+    rounds: dict[Endpoint, list[list[Timed]]] = {endpoint: [] for endpoint in endpoints}
+    errors: dict[Endpoint, str] = {}
+    for index in range(workload.rounds):
+        seeds = [random.getrandbits(64) for _ in range(prompts)]
+        for endpoint in endpoints:
+            if endpoint not in errors:
+                try:
+                    rounds[endpoint].append(time_round(endpoint, seeds, index))
+                except ServerError as error:
+                    errors[endpoint] = str(error)
+    return {endpoint: timed[workload.warm_ups :] for endpoint, timed in rounds.items()}, errors
 
 
 def _time_round(endpoint: Endpoint, depth: int, seeds: list[int], workload: Workload) -> list[Timed]:
