@@ -188,14 +188,15 @@ def test_the_plan_counts_the_drafter(laguna, random_drafter):
     )
 
 
-def test_a_drafter_that_would_displace_experts_is_held_in_eight_bits(laguna, random_drafter):
+def test_a_gpu_holds_a_drafter_in_eight_bits_unless_told_not_to(laguna, random_drafter):
     footprint = Footprint(with_drafter(read_model(laguna), Path(random_drafter)), KvType.BF16)
-    resident, cached = (
-        make_plan(footprint, Machine(2**35, 2**33), MemoryConfig(1024, 1, percent)) for percent in (100, 50)
+    as_stored, converted = (
+        make_plan(footprint, Machine(2**35, 2**33), MemoryConfig(1024, 1, may_convert_weights=may_convert)).footprint
+        for may_convert in (False, True)
     )
-    assert resident.footprint == footprint
-    assert cached.footprint.drafter_bytes < 0.6 * footprint.drafter_bytes
-    assert cached.footprint.model.layers == footprint.model.layers
+    assert as_stored == footprint
+    assert converted.drafter_bytes < 0.6 * footprint.drafter_bytes
+    assert converted.model.layers == footprint.model.layers
 
 
 def test_look_up_prefers_the_longest_match_and_then_the_latest():

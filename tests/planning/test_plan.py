@@ -94,7 +94,7 @@ def test_unified_memory_is_one_budget_with_one_copy(releases):
 def test_what_fits_in_neither_memory_is_left_in_the_file(releases):
     machine = Machine(56 * GIB, 31 * GIB)
     assert make_plan(releases[0], machine, MemoryConfig(262144, 32)).file_bytes == 0
-    as_stored = (MemoryConfig(context, 32, may_convert_experts=False) for context in (262144, None))
+    as_stored = (MemoryConfig(context, 32, may_convert_weights=False) for context in (262144, None))
     named, unnamed = (make_plan(releases[1], machine, memory_config) for memory_config in as_stored)
     assert (named.chunk_tokens, unnamed.context) == (8192, 65536)
     assert named.file_bytes > unnamed.file_bytes > 0

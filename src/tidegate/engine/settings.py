@@ -114,7 +114,7 @@ class Settings:
     eight_bit: bool | None = setting(
         None,
         "quantize BF16 weights to Q8_0 while loading, which is faster and slightly less exact",
-        default_help="only the experts, and only if they would otherwise be read from disk",
+        default_help="only a drafter on a GPU, and experts that would otherwise be read from disk",
     )
     draft: str | None = setting(
         None,
@@ -234,5 +234,5 @@ class Settings:
             host_kv_bytes=None if self.cache_ram_mib is None else self.cache_ram_mib * MIB,
             # The guard begins to act at twice its floor, so the plan must leave that much free.
             host_reserve=HOST_RESERVE + 2 * (self.floor_mib() - DEFAULT_FLOOR_MIB) * MIB + wake_up_bytes,
-            may_convert_experts=self.eight_bit is None,
+            may_convert_weights=self.eight_bit is None,
         )

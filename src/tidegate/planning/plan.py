@@ -46,7 +46,7 @@ class MemoryConfig:
     expert_cache_percent: float = 100.0
     host_kv_bytes: int | None = None
     host_reserve: int = HOST_RESERVE
-    may_convert_experts: bool = True  # BF16 experts may become 8-bit if that keeps them all off the disk.
+    may_convert_weights: bool = True  # The plan may convert a drafter, or BF16 experts, to 8 bits.
 
 
 @dataclass(frozen=True)

@@ -30,14 +30,13 @@ USEFUL_CHUNK = 2048  # Without -c, a GPU gives up some context for chunks of thi
 def make_plan(footprint: Footprint, machine: Machine, memory_config: MemoryConfig) -> Plan:
     """Returns the plan for this machine. It may convert weights to 8 bits, so load the model in the plan's footprint.
 
-    A drafter is converted if it would displace experts, which changes no reply. BF16 experts are converted if that
-    ends the reads from the file, which cost far more speed than the rounding costs quality.
+    A drafter is converted on a GPU, which halves what each draft reads and changes no reply. BF16 experts are converted
+    if that ends the reads from the file, which cost far more speed than the rounding costs quality.
     """
-    plan = _make_plan(footprint, machine, memory_config)
-    if plan.streams_experts and footprint.model.drafter:
+    if machine.gpu_bytes is not None and memory_config.may_convert_weights:
         footprint = replace(footprint, model=drafter_in_eight_bits(footprint.model))
-        plan = _make_plan(footprint, machine, memory_config)
-    if plan.disk_experts and memory_config.may_convert_experts and has_sixteen_bit_experts(footprint.model):
+    plan = _make_plan(footprint, machine, memory_config)
+    if plan.disk_experts and memory_config.may_convert_weights and has_sixteen_bit_experts(footprint.model):
         with suppress(TidegateError):  # converted experts cannot be read from the file, so they fit or are refused
             converted = _make_plan(
                 replace(footprint, model=experts_in_eight_bits(footprint.model)), machine, memory_config
