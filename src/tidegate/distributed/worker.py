@@ -3,6 +3,7 @@
 It never exits by itself unless it fails. The launcher that started it ends it.
 """
 
+import gc
 import logging
 import os
 import time
@@ -94,6 +95,7 @@ def _load(placement: Placement, store_file: str, choose: Chooser, report: Callab
         warm_up(engine, announce)
         if settings.self_test:
             run_self_test(engine, local.device, local.ops, announce)
+    gc.freeze()  # A full garbage collection of all the imported modules would stall every rank.
     groups.world.all_gather(None)  # this is a barrier, so that the first rank reports only once all are ready
     return engine
 

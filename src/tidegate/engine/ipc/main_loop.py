@@ -1,5 +1,6 @@
 """The engine's process: it finds and loads the model, then alternates between the server's commands and steps."""
 
+import gc
 import os
 import pickle
 import select
@@ -132,6 +133,7 @@ def _start(
     settings = replace(settings, model=resolve(model, settings, announce))
     server.send(ModelResolved(settings.model))
     engine = load(settings, announce, lambda *counts: server.send(Loading(*counts)))
+    gc.freeze()  # A full garbage collection of all the imported modules would stall a step.
     server.send(Ready(engine.context, engine.vocab, engine.max_sequences))
     return engine
 
