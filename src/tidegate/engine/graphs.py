@@ -6,12 +6,14 @@ from typing import Generic, TypeVar
 
 from tidegate.kernels.device import Device
 
+MAX_UNPADDED_ROWS = 8  # In so small a step, each row of padding would read experts of its own.
+
 Key = TypeVar("Key", bound=Hashable)
 
 
 def graph_rows(device: Device, rows: int) -> int:
-    """Returns the size of the graph that runs so many rows. On a GPU, steps are padded to a power of two."""
-    return 1 << (rows - 1).bit_length() if device.is_gpu else rows
+    """Returns the size of the graph that runs so many rows. On a GPU, larger steps are padded to a power of two."""
+    return 1 << (rows - 1).bit_length() if device.is_gpu and rows > MAX_UNPADDED_ROWS else rows
 
 
 class Graphs(Generic[Key]):

@@ -10,6 +10,7 @@ from tidegate.checkpoint.stored import StoredModel
 from tidegate.engine.backends.base import Backend
 from tidegate.engine.backends.choose import choose_backend
 from tidegate.engine.engine import Engine
+from tidegate.engine.graphs import MAX_UNPADDED_ROWS
 from tidegate.engine.messages import Request, Sampling
 from tidegate.engine.rank import Rank
 from tidegate.engine.runner import Runner
@@ -136,8 +137,8 @@ def warm_up(engine: Engine, announce: Announce) -> None:
     """Compiles the kernels and captures the graphs of every size of step, so that no request waits for them."""
     announce("kernels  compiled at the first start, which takes about a minute, and kept for the next")
     config = engine.plan.footprint.model.config
-    lengths = [2**power for power in range(MAX_GRAPH_ROWS.bit_length() + 1)]  # the last one takes the prefill path
-    for length in lengths:
+    powers_of_two = [2**power for power in range(MAX_GRAPH_ROWS.bit_length() + 1)]  # the last takes the prefill path
+    for length in sorted({*range(1, MAX_UNPADDED_ROWS), *powers_of_two}):
         prompt = [length % config.vocab] * min(length, engine.context - 1)
         engine.submit(Request(-length, prompt, 1, Sampling(top_k=20 if length % 2 else 1), is_cacheable=False))
         while engine.busy:
