@@ -12,7 +12,6 @@ import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -21,7 +20,7 @@ from tidegate.engine.engine import Engine
 from tidegate.engine.load import load_engine
 from tidegate.engine.messages import Request, Sampling, Token
 from tidegate.engine.settings import Settings
-from tidegate.kernels.cuda.dispatch import Dispatched, dispatch
+from tidegate.moe.gpu_experts import GpuExperts
 from tidegate.moe.offload.prefill_stream import PrefillStream
 
 TOLERANCE = 0.03  # nats, for the median step
@@ -58,14 +57,16 @@ def run_offloaded(model: Path, vram_gib: float) -> tuple[Replies, Replies]:
     assert engine.plan.streams_experts, "the model fits in that much VRAM"
     offloaded = replies_of(engine)
 
-    def dispatch_only_hits(*arguments: Any) -> Dispatched:
-        *others, outputs, _ = arguments
-        return dispatch(*others, outputs.zero_(), cpu_capacity=None)
+    def only_hits(experts: GpuExperts, layer: int, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        work, buffers = experts._dispatch(layer, x, ids)
+        buffers.outputs.zero_()
+        experts._ops.routed_ffn(experts._store.layouts[layer], work.hits, buffers)
+        return buffers.outputs
 
     kept_alive = dict(engine.runner._model_graphs._graphs)  # the graphs' shared pool must not lose its last one
     engine.runner._model_graphs._graphs.clear()
     with (
-        patch("tidegate.moe.gpu_experts.dispatch", dispatch_only_hits),
+        patch.object(GpuExperts, "_cached", only_hits),
         patch.object(PrefillStream, "compute", lambda *arguments: None),
     ):
         dropped = replies_of(engine)

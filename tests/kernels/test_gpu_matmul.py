@@ -6,7 +6,7 @@ import torch
 
 from tests.support.gpu_helpers import assert_close, kernels_on
 from tests.support.weights import random_ffn, random_matrix
-from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles
+from tidegate.kernels.cuda.matmul import GEMV_TILE, ResidentChoices, Tiles
 from tidegate.kernels.layout import FfnLayout
 from tidegate.kernels.operands import Ffn, Matrix
 from tidegate.kernels.quant.formats import Format
@@ -85,3 +85,18 @@ def test_routed_ffn_gives_each_assignment_its_own_expert(gpu, monkeypatch, tile,
     ops.routed_ffn(layout, Tiles(gpu.tensor(table), gpu.tensor(order).int(), tile), buffers)
     each = torch.stack([REFERENCE.ffn(x, expert) for expert in experts])
     assert_close(buffers.outputs, each[ids, np.arange(len(ids)) // 2])
+
+
+@pytest.mark.parametrize(("rows", "top_k"), [(1, 3), (5, 7), (8, 8)])
+def test_a_short_steps_gemv_finds_its_resident_experts_from_the_ids(gpu, rows, top_k):
+    """The first assignment is skipped. In the largest step, one expert has a full tile, and the last of 64 bits."""
+    ops, layout = kernels_on(gpu), FfnLayout(256, 256, Format.Q4_K, Format.Q4_K, Format.Q6_K)
+    memory, rng = torch.stack([random_ffn(layout, seed) for seed in range(10)]), np.random.default_rng(0)
+    ids = np.array([[*rng.permutation(np.arange(-2, 9))[: top_k - 1], 9] for _ in range(rows)], np.int32)
+    ids[0, 0], memory, x = -1, memory.to(gpu.torch_device), inputs(gpu, rows, 256)
+    buffers = ops.routed_buffers(x, layout, top_k, GEMV_TILE)
+    ops.routed_ffn(layout, ResidentChoices(gpu.tensor(ids), memory.data_ptr(), layout.nbytes), buffers)
+    each = torch.stack([REFERENCE.ffn(x, Ffn(expert, layout)) for expert in memory]).cpu()
+    outputs = buffers.outputs.view(rows, top_k, -1).cpu()
+    assert_close(outputs[ids >= 0], each[ids.clip(0), np.arange(rows)[:, None]][ids >= 0])
+    assert not outputs[ids < 0].any()

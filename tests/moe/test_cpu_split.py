@@ -85,8 +85,8 @@ def test_a_busy_cpu_is_left_alone_and_drifts_back_to_its_first_rate(gpu):
     assert estimates[1] < estimates[0]
 
 
-def test_only_a_long_prompt_streams_every_expert():
-    """The figures are Laguna's on an H100 with 32 GiB."""
-    split = CpuSplit(None, Rates(45 * GB, 50 * GB, token_cost=0.1, gpu_flops=750e12), None)
-    streams = [split.prefers_streaming(41 * GB, rows * 10 / 256, rows * 16e9) for rows in (600, 1500, 4000)]
-    assert streams == [False, False, True]
+@pytest.mark.parametrize(("tflops", "expected"), [(660, [False, False, True]), (60, [False, True, True])])
+def test_only_a_long_prompt_streams_every_expert(tflops, expected):
+    """The first case is Laguna's on an H100 with 32 GiB. A slower GPU sets the pace sooner, and then hides PCIe."""
+    split = CpuSplit(None, Rates(49 * GB, 86 * GB, token_cost=0.12, gpu_flops=tflops * 1e12), None)
+    assert [split.prefers_streaming(36 * GB, rows * 10 / 256, rows * 16e9) for rows in (600, 2500, 6000)] == expected

@@ -9,7 +9,7 @@ import torch
 
 from tests.support.engines import engine_for
 from tests.support.tiny import write_laguna
-from tidegate.kernels.cuda.dispatch import EXPERT_LOCATION, NEVER, NOTHING, SLOT, dispatch, fetch
+from tidegate.kernels.cuda.dispatch import EXPERT_LOCATION, NEVER, NOTHING, SLOT, Prefetch, dispatch, fetch
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.matmul import GEMV_TILE
 from tidegate.moe.experts import StepRows
@@ -32,12 +32,14 @@ def experts(engine):
     return engine.experts
 
 
-def look_up(experts, layer, ids):
+def look_up(experts, layer, ids, prefetch=None):
     ops, tables = experts._ops, experts._cache.tables
     with ops.workspace.scope():
         ids = ops.gpu.tensor(np.array(ids, np.int32))
-        misses = dispatch(ops, ids, GEMV_TILE, tables, layer, ops.activations(ids.numel(), 8), cpu_capacity=0).misses
-        fetch(ops, misses, tables, layer)
+        misses = dispatch(ops, ids, GEMV_TILE, tables, layer, ops.activations(ids.numel(), 8), 0, prefetch).misses
+        fetch(ops, misses.copies, tables, layer)
+        if prefetch:
+            fetch(ops, prefetch.copies, tables, layer, is_timed=False)
 
 
 def let_a_step_pass(experts):
@@ -150,6 +152,18 @@ def test_a_prompt_borrows_a_few_slots_and_leaves_its_last_tokens_experts(engine)
     assert not {expert for _, expert in present} & {12, 13, 14}  # These belong to the graph's padding.
 
 
+@pytest.mark.parametrize(("prompt_rows", "wanted", "arriving"), [(0, 4, 0), (1, 4, 4), (1, EXPERTS, 9)])
+def test_only_a_prompt_prefetches_and_never_over_the_experts_in_use(engine, prompt_rows, wanted, arriving):
+    """The cache has 12 slots, and the layer uses three."""
+    experts, pool = engine.experts, engine.runner._pool
+    before = cached_experts(experts, pool)
+    experts.begin_step(StepRows(1, 0, prompt_rows))
+    look_up(experts, 1, [[13, 14, 15]], Prefetch(experts._prefetch_lists[0], wanted))
+    experts._cache.check_invariants(experts._slabs.idle)
+    new = cached_experts(experts, pool) - before
+    assert Counter(layer for layer, _ in new) == Counter({1: TOP_K, 2: arriving})
+
+
 def test_a_batch_that_needs_more_than_the_cache_holds_still_hits(experts):
     """Plain LRU would evict each of these 18 experts from the 12 slots just before its next use."""
     hits = []
@@ -180,7 +194,7 @@ def test_a_cpu_that_never_answers_is_an_error_and_not_a_hang(experts, monkeypatc
     monkeypatch.setattr("tidegate.kernels.cuda.handoff.WSL_LAUNCH_SECONDS", 0.01)
     monkeypatch.setattr("tidegate.kernels.cuda.handoff.is_wsl", lambda: on_wsl)
     ops, layout = experts._ops, experts._store.layouts[1]
-    handoff = Handoff(ops.gpu, Silent(), experts._cache.tables, [layout], TOP_K, max_rows=1)
+    handoff = Handoff(ops.gpu, Silent(), experts._cache.tables, [layout], TOP_K)
     one_assignment = ops.gpu.tensor(np.array([[1, 0], [experts._store.host[1, 0], 0]]))
     handoff.post(one_assignment, layout, ops.activations(1, layout.hidden))
     handoff.check()

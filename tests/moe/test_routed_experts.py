@@ -75,6 +75,14 @@ def test_a_long_prompt_is_served_on_demand_or_streamed(laguna, gpu, monkeypatch,
     engine.close()
 
 
+def test_the_cpu_gets_the_right_rows_when_it_needs_few_of_them(laguna, gpu):
+    engine = engine_for(laguna, gpu, expert_cache_percent=25, cpu_share=0.9)
+    engine.experts._handoff.capacity = 30
+    check_outputs(engine, gpu, 40)
+    assert 0 < int(engine.experts._handoff._x.any(1).sum()) <= 30
+    engine.close()
+
+
 def test_a_streamed_prompt_finds_its_dispatch_kernel_compiled(laguna, gpu, monkeypatch):
     monkeypatch.setattr(CpuSplit, "prefers_streaming", lambda *prediction: True)
     engine, launched = engine_for(laguna, gpu, expert_cache_percent=25, cpu_share=0.5), []
@@ -129,10 +137,20 @@ def test_a_streamed_prompt_copies_only_the_last_layers_chosen_experts(laguna, gp
     engine.close()
 
 
-def test_both_parts_of_a_large_steps_fetch_are_computed(tmp_path, gpu):
-    model = write_laguna(tmp_path, num_hidden_layers=3, num_experts=16)
-    engine = engine_for(model, gpu, expert_cache_percent=25, cpu_share=0)
-    assert check_outputs(engine, gpu, 40, experts=16) == 16  # An eighth of the misses make the second part.
+@pytest.mark.parametrize("disk_experts", [0, 4])
+def test_a_prompt_prefetches_for_every_layer_but_the_last_unless_experts_are_on_disk(
+    tmp_path, gpu, monkeypatch, disk_experts
+):
+    model = write_laguna(tmp_path, num_hidden_layers=4, num_experts=EXPERTS)
+    engine = engine_for(model, gpu, expert_cache_percent=63, cpu_share=0.5, disk_experts=disk_experts)
+    experts, arrived = engine.experts, []
+    monkeypatch.setattr(CpuSplit, "prefetch_bytes", lambda *prediction: 2 * experts._store.layouts[1].nbytes)
+    for layer in (1, 2):
+        was_missing = experts._cache.addresses()[layer + 1] == 0
+        check_outputs(engine, gpu, 40, layer=layer)
+        experts._cache.check_invariants(experts._slabs.idle)
+        arrived.append(np.count_nonzero(experts._cache.addresses()[layer + 1][was_missing]))
+    assert arrived == [0 if disk_experts else 2, 0]
     engine.close()
 
 

@@ -21,7 +21,7 @@ from tidegate.kernels.cuda.compiler import compile_cuda
 from tidegate.kernels.cuda.dispatch import CacheTables, SlotTable, dispatch, fetch
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.kernels import CudaKernels
-from tidegate.kernels.cuda.matmul import GEMV_TILE, MAX_GRID_TILES, Tiles, gemm_tile
+from tidegate.kernels.cuda.matmul import GEMV_TILE, MAX_GRID_TILES, ResidentChoices, Tiles, gemm_tile
 from tidegate.kernels.layout import FfnLayout, KvLayout, KvType, StateLayout
 from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, ResidualUpdate, Router
 from tidegate.kernels.quant.formats import Format
@@ -115,6 +115,8 @@ def launch_everything(gpu):
     many_tiles = Tiles(torch.empty(2 * MAX_GRID_TILES, 2), any_tensor, GEMV_TILE)
     layout = FfnLayout(HIDDEN, WIDTH, *[Format.Q4_K] * 3)
     ops.routed_ffn(layout, many_tiles, ops.routed_buffers(ops.activations(1, HIDDEN), layout, TOP_K, GEMV_TILE))
+    choices = ResidentChoices(any_tensor, 0, layout.nbytes)
+    ops.routed_ffn(layout, choices, ops.routed_buffers(ops.activations(1, HIDDEN), layout, TOP_K, GEMV_TILE))
     ops.linear(ops.activations(32, 12288), [Matrix(any_tensor, Format.Q8_0, HIDDEN, 12288)])  # stages the most bytes
     dense_layout = FfnLayout(HIDDEN, WIDTH, *[Format.Q8_PLANES] * 3)
     for rows in (1, 16, 32, 80):
@@ -128,10 +130,10 @@ def launch_everything(gpu):
     ops.route(x, Router(torch.empty(EXPERTS, HIDDEN), any_tensor, TOP_K, True, None, 1.0))
     slots = {0: SlotTable(any_tensor, any_tensor, dense_layout.nbytes)}
     tables = CacheTables(torch.empty(1, EXPERTS, 5), any_tensor, slots)
-    handoff = Handoff(gpu, CpuLibrary(1), tables, [dense_layout], TOP_K, len(x))
+    handoff = Handoff(gpu, CpuLibrary(1), tables, [dense_layout], TOP_K)
     dispatch(ops, ids, GEMV_TILE, tables, 0, x)
     misses = dispatch(ops, ids, GEMV_TILE, tables, 0, x, handoff.capacity).misses
-    fetch(ops, misses, tables, 0)
+    fetch(ops, misses.copies, tables, 0)
     handoff.post(misses.cpu_assignments, dense_layout, x)
     handoff.collect(misses.cpu_assignments, x)
 

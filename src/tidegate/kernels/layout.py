@@ -16,7 +16,6 @@ MAX_DENSE_GEMV_ROWS = 64  # For non-expert weights, the passes for this many are
 MAX_GRAPH_ROWS = 512  # On a GPU, a step of up to this many rows runs as a captured graph.
 # A step of up to this many rows runs as a graph on any device, has logits for every row, and may verify drafts.
 MAX_DECODE_GRAPH_ROWS = 32
-MAX_ON_DEMAND_ROWS = 4096  # A longer step always streams all of its offloaded experts.
 MAX_SEQUENCES = MAX_GRAPH_ROWS  # At most this many sequences can run at once.
 MAX_DRAFTS = 15
 CONV_WIDTH = 4  # A gated delta net's convolution reads a token's inputs and those of the three before it.

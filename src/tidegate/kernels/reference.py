@@ -43,7 +43,7 @@ class Kernels:
         return torch.empty(count, width)
 
     def side_stream(self) -> AbstractContextManager[None]:
-        """Work in this context may overlap what follows it, until the next `add_norm` or `join_side_stream`."""
+        """Work in this context may overlap all that follows this call, until `add_norm` or `join_side_stream`."""
         return nullcontext()
 
     def join_side_stream(self) -> None:

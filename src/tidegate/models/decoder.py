@@ -147,16 +147,17 @@ class Decoder:
         self, ops: Kernels, hidden: Tensor, index: int, experts: Experts | None, is_skipped: Tensor | None
     ) -> ResidualUpdate:
         layer, scale = self.layers[index], self.config.residual_scale
+        if layer.router is None:
+            return ResidualUpdate(scale, dense_ffn(ops, hidden, layer))
+        assert experts
+        # A shared expert runs at the same time as the routed ones. A graph favours the branch that was launched first,
+        # so the router comes before it.
+        beside_router = ops.side_stream()
+        topk_ids, topk_weights = ops.route(hidden, layer.router)  # both [T, K]
         dense = None
         if layer.ffn:
-            with ops.side_stream():  # a shared expert runs at the same time as the routed ones
-                dense = ops.ffn(hidden, layer.ffn)  # [T, H]
-                if layer.ffn_gate is not None:
-                    ops.gate_rows(dense, hidden, layer.ffn_gate)
-        if layer.router is None:
-            return ResidualUpdate(scale, dense)
-        assert experts
-        topk_ids, topk_weights = ops.route(hidden, layer.router)  # both [T, K]
+            with beside_router:
+                dense = dense_ffn(ops, hidden, layer)
         if is_skipped is not None:
             topk_ids.masked_fill_(is_skipped[:, None], -1)
         expert_outputs, topk_weights = experts(index, hidden, topk_ids, topk_weights)  # [T, K, H], [T, K]
@@ -172,6 +173,15 @@ class Decoder:
     def rotations(self, rows: BatchRows) -> dict[Rope, Rotation]:
         """Returns the rows' cosines and sines, computed once for each kind of RoPE that the layers use."""
         return {rope: rotary.at(rows.positions) for rope, rotary in self.rotaries.items()}
+
+
+def dense_ffn(ops: Kernels, hidden: Tensor, layer: Layer) -> Tensor:
+    """Returns the output [T, H] of a dense layer's feed-forward network, or of a shared expert."""
+    assert layer.ffn
+    output = ops.ffn(hidden, layer.ffn)
+    if layer.ffn_gate is not None:
+        ops.gate_rows(output, hidden, layer.ffn_gate)
+    return output
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

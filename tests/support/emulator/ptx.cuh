@@ -14,6 +14,8 @@
 #define __launch_bounds__(...)
 #define __expf expf
 #define __log2f log2f
+#define __ffsll __builtin_ffsll
+#define __popcll __builtin_popcountll
 #define __ldcg(address) *(address)
 using std::max, std::min;
 
@@ -47,6 +49,13 @@ T __shfl_sync(unsigned, T value, int lane) {
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int distance) {
   return emulator::exchange(value)[threadIdx.x % 32 ^ distance];
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const bool* votes = emulator::exchange(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
+  return bits;
 }
 
 inline unsigned __reduce_max_sync(unsigned, unsigned value) {

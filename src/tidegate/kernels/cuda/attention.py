@@ -12,6 +12,8 @@ from tidegate.kernels.triton.kernels import LOG2_E, pages_of
 
 MAX_ROWS = 16  # With more, repeating RoPE in every split costs more than a launch.
 HEAD_SIZES = 64, 128, 256
+BLOCKS_PER_SM = 2  # The kernel's registers allow no more at once.
+MIN_GLOBAL_SPLITS = 6  # A global layer always gets several, since one row may be very long.
 MAX_GROUP = 16  # The query heads of one KV head are the rows of one MMA.
 
 
@@ -20,6 +22,17 @@ def can_fuse(heads: int, rows: BatchRows, kv: KvLayer) -> bool:
     return (
         is_short and layout.type is KvType.BF16 and layout.head_dim in HEAD_SIZES and heads <= MAX_GROUP * layout.heads
     )
+
+
+def fused_splits(gpu: CudaDevice, rows: int, kv: KvLayer) -> int:
+    """Returns the splits that fill whole waves of thread blocks, since a last wave takes as long however small it is.
+
+    One split has the step's own keys, and the others share the pages.
+    """
+    per_wave = max(BLOCKS_PER_SM * gpu.multiprocessors // (rows * kv.layout.heads), 2)
+    if kv.window:
+        return min(per_wave, kv.window // PAGE_TOKENS + 2)
+    return per_wave * -(-MIN_GLOBAL_SPLITS // per_wave)
 
 
 def decode_attention(

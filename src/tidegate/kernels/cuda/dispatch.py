@@ -9,7 +9,6 @@ from torch import Tensor
 from tidegate.kernels.cuda.device import Argument
 from tidegate.kernels.cuda.kernels import CudaKernels
 from tidegate.kernels.cuda.matmul import GEMV_TILE, Tiles
-from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS
 
 # Each of these is a struct in `cuda/csrc/moe_tables.cuh`, and is held on the GPU as int64.
 EXPERT_LOCATION = np.dtype([(name, np.int64) for name in ("device", "mapped", "host", "slot", "priority")])
@@ -17,9 +16,8 @@ SLOT = np.dtype([(name, np.int64) for name in ("address", "owner")])
 STEP_ROWS = np.dtype([(name, np.int64) for name in ("real", "prompt_begin", "prompt_end")])
 METER = np.dtype([("bytes", "f4"), ("nanoseconds", "u4"), ("ns_per_byte", "f4"), ("startup_ns_per_byte", "f4")])
 CPU_SPLIT = np.dtype([("pcie", METER), ("cpu", METER), ("token_cost", "f4"), ("fixed_share", "f4")])
-CACHE_STATE = np.dtype(
-    [("rows", STEP_ROWS), ("split", CPU_SPLIT), *((name, np.int64) for name in ("clock", "hits", "fetches", "on_cpu"))]
-)
+COUNTERS = [(name, np.int64) for name in ("clock", "hits", "fetches", "on_cpu", "dispatch_nanoseconds")]
+CACHE_STATE = np.dtype([("rows", STEP_ROWS), ("split", CPU_SPLIT), *COUNTERS])
 NOTHING = -1  # This is the slot of an expert that has none, and the owner of an empty slot.
 NEVER = np.iinfo(np.int64).max  # A slot has this priority while the cache does not hold it.
 
@@ -51,9 +49,17 @@ class CacheTables:
 
 @dataclass(frozen=True)
 class Misses:
-    parts: list[Tiles]  # These cover the assignments whose experts each part of `copies` brings into VRAM.
+    fetched: Tiles  # These cover the assignments whose experts `copies` brings into VRAM.
     copies: Tensor  # List<Copy>
     cpu_assignments: Tensor  # List<CpuAssignment>
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Asks for slots for some of the next layer's missing experts, which must be of this layer's size."""
+
+    copies: Tensor  # List<Copy>
+    max_experts: int
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ def dispatch(
     layer: int,
     expert_outputs: Tensor,
     cpu_capacity: int | None = None,
+    prefetch: Prefetch | None = None,
 ) -> Dispatched:
     """Groups a layer's assignments by expert. Those with negative ids are left out, and their outputs are zeroed.
 
@@ -79,16 +86,15 @@ def dispatch(
     """
     count, experts, take = ids.numel(), tables.experts, ops.workspace.take
     ranges, assignments = (by_expert := take(torch.int32, 2 * experts + count)).split([2 * experts, count])
-    fetch_parts = 1 if len(ids) <= MAX_DECODE_GRAPH_ROWS else 2  # A decode step cannot spare the launches.
-    tiles = take(torch.int64, 1 + fetch_parts, min(count, count // tile_tokens + experts), 2)
+    tiles = take(torch.int64, 2, min(count, count // tile_tokens + experts), 2)
     misses, expert_bytes = None, 0
-    cached: list[Argument] = [None] * 5
+    cached: list[Argument] = [None] * 7
     if cpu_capacity is not None:
         table = tables.slot_tables[layer]
         lists = take(torch.int64, 1 + min(count, experts), 2), take(torch.int64, 1 + min(count, cpu_capacity), 2)
-        parts = [Tiles(part, assignments, tile_tokens) for part in tiles[1:]]
-        misses, expert_bytes = Misses(parts, *lists), table.expert_bytes
-        cached = [table.slots, table.priorities, len(table.priorities), *lists]
+        misses, expert_bytes = Misses(Tiles(tiles[1], assignments, tile_tokens), *lists), table.expert_bytes
+        prefetched = (prefetch.copies, prefetch.max_experts) if prefetch else (None, 0)
+        cached = [table.slots, table.priorities, len(table.priorities), *lists, *prefetched]
     constants = {
         "CACHED": misses is not None,
         "THREADS": THREADS,
@@ -100,7 +106,6 @@ def dispatch(
         "MOE_LAYERS": max(len(tables.slot_tables), 1),
         "EXPERT_BYTES": expert_bytes,
         "CPU_CAPACITY": cpu_capacity or 0,
-        "FETCH_PARTS": fetch_parts if misses else 1,
     }
     clearing_blocks = min((count - 1) // (THREADS // 32), 2 * ops.gpu.multiprocessors)
     arguments = ids, count, layer * experts, tables.locations, tables.state, by_expert, tiles, expert_outputs
@@ -108,11 +113,9 @@ def dispatch(
     return Dispatched(Tiles(tiles[0], assignments, tile_tokens), ranges.view(experts, 2), misses)
 
 
-def fetch(ops: CudaKernels, misses: Misses, tables: CacheTables, layer: int, part: int = 0) -> None:
-    """Copies one part of the misses that take PCIe into their slots."""
+def fetch(ops: CudaKernels, copies: Tensor, tables: CacheTables, layer: int, is_timed: bool = True) -> None:
+    """Copies experts into the slots that `dispatch` gave them."""
     # Eight thread blocks nearly fill PCIe 5. With more than 16, their reads only queue up and delay the mailbox and the
     # experts that are already in VRAM.
     expert_bytes = tables.slot_tables[layer].expert_bytes
-    ops.gpu.run_cuda(
-        "fetch", {"PARTS": len(misses.parts), "PART": part}, (16, 1), THREADS, misses.copies, expert_bytes, tables.state
-    )
+    ops.gpu.run_cuda("fetch", {}, (16, 1), THREADS, copies, expert_bytes, tables.state if is_timed else None)

@@ -36,7 +36,6 @@ class Handoff:
         tables: CacheTables,
         layouts: Sequence[FfnLayout],
         top_k: int,
-        max_rows: int,
         cache: HostCache | None = None,
     ) -> None:
         seconds: float = DISK_TIMEOUT_SECONDS if cache else TIMEOUT_SECONDS
@@ -54,7 +53,7 @@ class Handoff:
         self.capacity = MAX_GRAPH_ROWS * top_k
         self._tickets = gpu.zeros(torch.int32, 2)
         self._mailbox = gpu.mapped_zeros(torch.uint8, MAILBOX_BYTES)
-        self._x = gpu.mapped_zeros(torch.bfloat16, max_rows, hidden)
+        self._x = gpu.mapped_zeros(torch.bfloat16, self.capacity, hidden)
         self._answers = gpu.mapped_zeros(torch.float32, self.capacity, hidden)
         self._failed = self._mailbox.numpy()[MAILBOX_FAILED:]
         library.serve(self._mailbox, self._x, self._answers, self._layouts, cache)
@@ -69,7 +68,6 @@ class Handoff:
             )
 
     def post(self, cpu_assignments: Tensor, layout: FfnLayout, x: Tensor) -> None:
-        assert len(x) <= len(self._x)
         arguments = cpu_assignments, self._layouts.index(layout), x, len(x), self._tickets, self._mailbox, self._x
         blocks = min(-(-len(x) // ROWS_PER_BLOCK), MAX_BLOCKS)
         self._gpu.run_cuda("handoff:post", self._wait_launches[0], (blocks, 1), THREADS, *arguments)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tidegate.kernels.cuda.attention import can_fuse, decode_attention
+from tidegate.kernels.cuda.attention import can_fuse, decode_attention, fused_splits
 from tidegate.kernels.cuda.compiler import Constants
 from tidegate.kernels.cuda.device import CudaDevice
 from tidegate.kernels.cuda.matmul import (
     GEMV_TILE,
     MatmulShape,
+    ResidentChoices,
     Tiles,
     ffn_shapes,
     get_rows,
@@ -79,11 +80,11 @@ class CudaKernels(TritonKernels):
         inner, outputs = (self.activations(len(x) * top_k, width) for width in (layout.width, layout.hidden))
         return RoutedBuffers(x, inner, outputs)
 
-    def routed_ffn(self, layout: FfnLayout, tiles: Tiles, buffers: RoutedBuffers) -> None:
-        """Runs the experts for the assignments that `tiles` covers, and writes no other rows of the outputs."""
+    def routed_ffn(self, layout: FfnLayout, work: Tiles | ResidentChoices, buffers: RoutedBuffers) -> None:
+        """Runs the experts for the assignments that `work` covers, and writes no other rows of the outputs."""
         gate_and_up, down = ffn_shapes(layout)
-        routed_matmul(self.gpu, gate_and_up, tiles, buffers.x, buffers.inner)
-        routed_matmul(self.gpu, down, tiles, buffers.inner, buffers.outputs)
+        routed_matmul(self.gpu, gate_and_up, work, buffers.x, buffers.inner)
+        routed_matmul(self.gpu, down, work, buffers.inner, buffers.outputs)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         logits = self.router_logits(x, router)
@@ -114,7 +115,7 @@ class CudaKernels(TritonKernels):
         count, heads = len(qkv[0]), qkv[0].shape[1] // kv.layout.head_dim
         if not can_fuse(heads, rows, kv):
             return super().rope_and_attend(qkv, gate, norms, rotation, scale, rows, kv, is_sigmoid)
-        out, splits = self.activations(*qkv[0].shape), self._splits(count, heads, kv, extra=1)
+        out, splits = self.activations(*qkv[0].shape), self._splits(count, heads, kv, fused_splits(self.gpu, count, kv))
         decode_attention(self.gpu, qkv, norms, rotation, scale, rows, kv, splits)
         self._merge_splits(*splits, gate, is_sigmoid, rows, out)
         return out

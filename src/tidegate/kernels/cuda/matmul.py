@@ -13,16 +13,19 @@ from tidegate.kernels.operands import Matrix
 from tidegate.kernels.quant.formats import Format
 
 GEMV_TILE = 8
+MAX_GEMV_IDS = 64  # The GEMV can search this many of the router's choices itself, with a bit for each.
 MAX_GEMV_TOKENS_PER_EXPERT = 8  # With more on average, the GEMM is quicker than several GEMV tiles for each expert.
 MANY_TILES = 32  # So many tiles fill the GPU several times over.
 SHORT_ROW_COLUMNS, LONG_ROW_COLUMNS = 1024, 4096  # An expert's width is short, and all of attention's heads are long.
 # A table has room for more tiles than most steps use, and starting a block for each of those would waste time. So
 # beyond this many, the GEMV's blocks take several tiles in turn.
-MAX_GRID_TILES = 96
-GEMM_WARPS = 8
+MAX_GRID_TILES = 160
+MAX_GEMV_WARPS, GEMM_WARPS = 12, 8
 MAX_GEMM_CHUNKS = 15  # With more chunks in a staged row, a thread block would need over 99 KB of shared memory.
 FLOATS = {Format.F32, Format.F16, Format.BF16}
 ALIGNED_ROWS = {*FLOATS, Format.Q4_K, Format.Q5_K}  # These allow 16-byte loads as they are stored.
+
+DENSE: Constants = {"ROUTED": False, "ASSIGNMENTS_PER_INPUT": 1, "READS_IDS": False, "EXPERT_BYTES": 0}
 
 Inputs = tuple[Argument, ...]  # weights, tokens, tiles, assignments, x
 
@@ -72,6 +75,15 @@ class Tiles:
     tokens: int  # A tile has at most this many: GEMV_TILE, or a `gemm_tile`.
 
 
+@dataclass(frozen=True)
+class ResidentChoices:
+    """Takes the place of `Tiles` in a step of a few tokens whose experts are all in VRAM (`block_work.cuh`)."""
+
+    ids: Tensor  # [T, K], int32, with at most GEMV_TILE rows and MAX_GEMV_IDS entries
+    first_expert: int  # This is the address of the layer's experts, which follow one another.
+    expert_bytes: int
+
+
 def gemm_tile(gpu: CudaDevice, *formats: Format) -> int:
     """Returns the number of tokens in a GEMM tile.
 
@@ -102,18 +114,20 @@ def matmul(gpu: CudaDevice, shape: MatmulShape, weights: Tensor, x: Tensor, out:
         launch, tokens = _gemv, next((tile for tile in (GEMV_TILE, 16) if count <= tile), MAX_GEMV_ROWS)
     else:
         launch, tokens = _gemm, gemm_tile(gpu, *shape.formats)
-    constants = {**shape.constants, "ROUTED": False, "ASSIGNMENTS_PER_INPUT": 1, "TOKENS": tokens}
+    constants = {**shape.constants, **DENSE, "TOKENS": tokens}
     launch(gpu, shape, constants, -(-count // tokens), (weights, count, None, None, x), out)
 
 
-def routed_matmul(gpu: CudaDevice, shape: MatmulShape, tiles: Tiles, x: Tensor, out: Tensor) -> None:
-    """Multiplies each tile by its expert. `out` has a row for each assignment, and x for each assignment or token."""
-    per_input = out.shape[0] // x.shape[0]
-    constants = {**shape.constants, "ROUTED": True, "ASSIGNMENTS_PER_INPUT": per_input, "TOKENS": tiles.tokens}
-    launch = _gemv if tiles.tokens == GEMV_TILE else _gemm
-    launch(
-        gpu, shape, constants, tiles.table.shape[0], (None, len(tiles.table), tiles.table, tiles.assignments, x), out
-    )
+def routed_matmul(gpu: CudaDevice, shape: MatmulShape, work: Tiles | ResidentChoices, x: Tensor, out: Tensor) -> None:
+    """Multiplies each assignment by its expert. `out` has a row for each, and x for each assignment or token."""
+    constants = {**shape.constants, **DENSE, "ROUTED": True, "ASSIGNMENTS_PER_INPUT": len(out) // len(x)}
+    if isinstance(work, ResidentChoices):
+        constants |= {"READS_IDS": True, "EXPERT_BYTES": work.expert_bytes, "TOKENS": GEMV_TILE}
+        _gemv(gpu, shape, constants, len(out), (work.first_expert, len(out), None, work.ids, x), out)
+    else:
+        launch, tiles = _gemv if work.tokens == GEMV_TILE else _gemm, len(work.table)
+        inputs = None, tiles, work.table, work.assignments, x
+        launch(gpu, shape, constants | {"TOKENS": work.tokens}, tiles, inputs, out)
 
 
 def get_rows(gpu: CudaDevice, matrix: Matrix, row_ids: Tensor | None, out: Tensor) -> None:
@@ -143,15 +157,19 @@ def gemv_split(shape: MatmulShape, tokens: int, tiles: int, is_routed: bool) -> 
     unroll = 1 if steps % 2 else 2
     has_many_tokens, has_many_tiles = tokens > GEMV_TILE, tiles >= MANY_TILES
     has_room = not any(format in FLOATS or _staged_chunks(format, unroll) for format in shape.formats)
-    most_warps = min(max(steps // unroll // 4, 2) if has_many_tiles else max(steps // unroll // 2, 4), 12)
+    most_warps = min(max(steps // unroll // 4, 2) if has_many_tiles else max(steps // unroll // 2, 4), MAX_GEMV_WARPS)
+    row_tiles = 2 if (has_many_tokens or has_many_tiles) and has_room else 1
     if has_room and unroll == 2:
-        is_projection = not is_routed and shape.bottom is None and shape.columns > SHORT_ROW_COLUMNS
-        if is_projection and has_many_tokens:  # Their sums leave no registers for a second K step.
-            most_warps, unroll = 6 if shape.columns > LONG_ROW_COLUMNS else 4, 1
-        elif (is_projection and shape.columns <= LONG_ROW_COLUMNS) or (has_many_tiles and shape.bottom):
+        is_short, is_long = shape.columns <= SHORT_ROW_COLUMNS, shape.columns > LONG_ROW_COLUMNS
+        is_projection = not is_routed and shape.bottom is None
+        if has_many_tokens and is_long:  # Such a matrix has few rows, so each of its few blocks must fill an SM.
+            most_warps, unroll, row_tiles = MAX_GEMV_WARPS, 1, tokens // 16
+        elif has_many_tokens and not is_short:  # Their sums leave no registers for a second K step.
+            most_warps, unroll = 4, 1
+        elif (is_projection and not is_short and not is_long) or (has_many_tiles and shape.bottom):
             most_warps = 4
     warps = max(warps for warps in range(1, most_warps + 1) if steps // unroll % warps == 0)
-    return GemvSplit(warps, unroll, 2 if (has_many_tokens or has_many_tiles) and has_room else 1)
+    return GemvSplit(warps, unroll, row_tiles)
 
 
 def _staged_chunks(format: Format, steps: int) -> int:

@@ -5,7 +5,7 @@ Activations are BF16 and lie in the workspace. Sums and the residual stream are 
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -51,9 +51,12 @@ class TritonKernels(Kernels):
     def activations(self, count: int, width: int) -> Tensor:
         return self.workspace.take(BF16, count, width)
 
+    def side_stream(self) -> AbstractContextManager[None]:
+        return self._side_stream_after(self.gpu.record_event())
+
     @contextmanager
-    def side_stream(self) -> Iterator[None]:
-        with self.gpu.stream("side", after=self.gpu.record_event()):
+    def _side_stream_after(self, event: Event) -> Iterator[None]:
+        with self.gpu.stream("side", after=event):
             yield
             self._side_stream_done = self.gpu.record_event()
 
@@ -135,7 +138,10 @@ class TritonKernels(Kernels):
                 BLOCK=PREFILL_BLOCK_ROWS // parts, num_warps=8 // parts, num_stages=stages,
             )  # fmt: skip
         if rows.decode_rows:
-            partial, lse = self._splits(rows.decode_rows, heads, kv)
+            # A global layer always gets several splits, since one row may be very long.
+            to_fill_gpu = -(-2 * self.gpu.multiprocessors // (rows.decode_rows * kv.layout.heads))
+            splits = min(to_fill_gpu, kv.window // PAGE_TOKENS + 1) if kv.window else max(to_fill_gpu, 8)
+            partial, lse = self._splits(rows.decode_rows, heads, kv, splits)
             self.gpu.run_triton(
                 attention.decode_attention, (kv.layout.heads, lse.shape[2], len(lse)), q, partial, lse, scale * LOG2_E,
                 rows.actual_decode_rows, rows.positions, rows.sequences, *pages_of(kv), **constants,
@@ -144,14 +150,9 @@ class TritonKernels(Kernels):
             self._merge_splits(partial, lse, gate, is_sigmoid, rows, out)
         return out
 
-    def _splits(self, decode_rows: int, heads: int, kv: KvLayer, extra: int = 0) -> tuple[Tensor, Tensor]:
-        """Returns room for the outputs and the log-sum-exps of enough splits to fill the GPU, and of `extra` more.
-
-        A global layer always gets several, since one row may be very long.
-        """
-        to_fill_gpu = -(-2 * self.gpu.multiprocessors // (decode_rows * kv.layout.heads))
-        wanted = min(to_fill_gpu, kv.window // PAGE_TOKENS + 1) if kv.window else max(to_fill_gpu, 8)
-        shape = decode_rows, heads, min(wanted + extra, MAX_ATTENTION_SPLITS, MAX_STEP_SPLITS // decode_rows)
+    def _splits(self, decode_rows: int, heads: int, kv: KvLayer, wanted: int) -> tuple[Tensor, Tensor]:
+        """Returns room for the outputs and the log-sum-exps of that many splits, as far as the workspace allows."""
+        shape = decode_rows, heads, min(wanted, MAX_ATTENTION_SPLITS, MAX_STEP_SPLITS // decode_rows)
         return self.workspace.take(F32, *shape, kv.layout.head_dim), self.workspace.take(F32, *shape)
 
     def _merge_splits(

@@ -18,6 +18,8 @@ from tidegate.moe.offload.host_store import ExpertStore
 TRIAL_BYTES = 2**30  # The measurement of PCIe at start-up copies at most this much.
 TRIAL_TOKENS = 16  # A prompt of a few hundred tokens gives the CPU about this many for each expert.
 PREFILL_EFFICIENCY = 0.45  # A whole prefill reaches about this fraction of the rate of a large BF16 matmul.
+EXPOSED_GPU_SHARE = 0.6  # Even with prefetching, this much of the GPU's time adds to that of on-demand misses.
+MIN_LAYER_SECONDS = 3e-4  # However few its rows, a layer's kernels and its hand-off to the CPU take about this long.
 
 
 @dataclass(frozen=True)
@@ -41,17 +43,22 @@ class CpuSplit:
     rates: Rates
     fixed_share: float | None  # The user may fix the CPU's share of the misses.
 
+    def prefetch_bytes(self, layer_flops: float) -> float:
+        """Returns what PCIe can carry while the GPU does one layer's work, in which no miss is known."""
+        return self.rates.pcie * (MIN_LAYER_SECONDS + layer_flops / (PREFILL_EFFICIENCY * self.rates.gpu_flops))
+
     def prefers_streaming(self, missing_bytes: float, tokens_per_expert: float, flops: float) -> bool:
         """Predicts whether a prompt is quicker with every missing expert streamed, than with only the routed ones.
 
-        Streaming needs no router, so PCIe runs ahead of the GPU's work. On-demand fetching takes turns with that work,
-        but skips the unused experts, and leaves to the CPU those with the fewest tokens, about half of the mean.
+        Streaming needs no router, so PCIe runs ahead of the GPU's work. On-demand fetching hides only part of that
+        work, but skips the unused experts, and leaves to the CPU those with the fewest tokens, about half of the mean.
         """
         rates = self.rates
         gpu_seconds = flops / (PREFILL_EFFICIENCY * rates.gpu_flops)
         cpu = 0.0 if self.fixed_share == 0 else rates.cpu / (1 + rates.token_cost * max(tokens_per_expert / 2 - 1, 0))
         used_bytes = missing_bytes * (1 - math.exp(-tokens_per_expert))
-        return max(missing_bytes / rates.pcie, gpu_seconds) < gpu_seconds + used_bytes / (rates.pcie + cpu)
+        on_demand_seconds = max(used_bytes / (rates.pcie + cpu) + EXPOSED_GPU_SHARE * gpu_seconds, gpu_seconds)
+        return max(missing_bytes / rates.pcie, gpu_seconds) <= on_demand_seconds
 
 
 def measure_rates(gpu: CudaDevice, library: CpuLibrary, store: ExpertStore, scratch: Tensor) -> Rates:

@@ -1,6 +1,7 @@
 // This kernel turns one layer's top-k expert ids into work, for a step of any size and without the host's help. It
 // sorts the assignments by expert and cuts them into tiles of at most TILE_TOKENS. When CACHED, it also looks the
-// experts up in the cache, and splits the misses between the CPU and PCIe, for which it evicts slots.
+// experts up in the cache, and splits the misses between the CPU and PCIe, for which it evicts slots. For a prompt,
+// it also chooses some of the next layer's experts to prefetch.
 //
 // The first block does all of that, with a thread for each of the EXPERTS. The order of the experts, and of one
 // expert's assignments, is whatever the atomics make it, which changes no assignment's result.
@@ -25,7 +26,7 @@ struct Demand {
 
 // These are the lengths of the lists that the threads append to.
 struct Lengths {
-  int sorted, hit_tiles, fetched_tiles[FETCH_PARTS], misses, on_cpu;
+  int sorted, hit_tiles, fetched_tiles, misses, on_cpu, next_layers_misses;
 };
 
 // An assignment with a negative expert id is skipped: it is in no tile, and its row of `expert_outputs`, of
@@ -113,14 +114,14 @@ TG_INLINE u64 take_slot(int victim, int expert, i64 priority, Slot* slots, i64* 
 }
 
 // `sorted` gets each expert's first entry and count as two ints, and then the assignments sorted by expert. `tiles` has
-// room for the hits' tiles, and when CACHED for as many again for each part of the fetched experts.
+// room for the hits' tiles, and when CACHED for as many again for the fetched experts.
 extern "C" __global__ void __launch_bounds__(THREADS)
     dispatch(const int* ids, i64 assignment_count, i64 first_expert, ExpertLocation* locations, CacheState* state,
              int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* priorities, i64 slot_count,
-             List<Copy>* copies, List<CpuAssignment>* cpu_assignments) {
+             List<Copy>* copies, List<CpuAssignment>* cpu_assignments, List<Copy>* prefetches, i64 max_prefetches) {
   __shared__ Demand demand;
   __shared__ Lengths lengths;
-  __shared__ int next_entry[EXPERTS], victims[EXPERTS];
+  __shared__ int next_entry[EXPERTS], victims[THREADS];
   __shared__ u64 cpu_weights[EXPERTS];
   __shared__ bool is_on_cpu[EXPERTS];
   const int id = threadIdx.x, expert = first_expert + id;
@@ -137,6 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (blockIdx.x > 0) return clear_skipped(ids, assignment_count, expert_outputs);
 
   if (is_expert && CACHED) location = locations[expert];
+  const bool may_prefetch = CACHED && is_expert && max_prefetches && rows.has_prompt();
+  const ExpertLocation next_layers = may_prefetch ? locations[expert + EXPERTS] : ExpertLocation{};
   const CacheState before = CACHED ? *state : CacheState{};
   count_demand(ids, assignment_count, rows, demand);
   const int count = is_expert ? demand.count[id] : 0;
@@ -166,23 +169,31 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const bool is_for_cpu = is_miss && (!location.mapped || is_quicker_on_cpu), is_fetched = is_miss && !is_for_cpu;
     if (is_for_cpu) first = atomicAdd(&lengths.on_cpu, count), is_on_cpu[id] = true, cpu_weights[id] = location.host;
 
+    const bool is_missing_next = next_layers.mapped && !next_layers.device;
+    const int prefetch_index = is_missing_next ? atomicAdd(&lengths.next_layers_misses, 1) : THREADS;
+
     const int hits = __syncthreads_count(is_hit), fetches = __syncthreads_count(is_fetched);
-    if (fetches) find_victims(priorities, slot_count, now, fetches, victims);
+    const int prefetch_count = min(min(lengths.next_layers_misses, int(max_prefetches)), THREADS - fetches);
+    if (fetches + prefetch_count) find_victims(priorities, slot_count, now, fetches + prefetch_count, victims);
     if (is_cached) priorities[location.slot] = priority;
+    // If no slot is left, nothing is copied, and the matmul reads the expert over PCIe itself.
+    const auto copy_into = [&](int victim, int owner, u64 mapped, i64 priority) {
+      return Copy{mapped, victim < 0 ? mapped : take_slot(victim, owner, priority, slots, priorities, locations)};
+    };
     if (is_fetched) {
-      // If no slot is left, nothing is copied, and the matmul reads the expert over PCIe itself.
-      const int victim = victims[later_misses];
-      const u64 address =
-          victim < 0 ? location.mapped : take_slot(victim, expert, priority, slots, priorities, locations);
-      (*copies)[later_misses] = {location.mapped, address};
-      const int part = later_misses >= first_part_of(fetches, FETCH_PARTS);
-      append_tiles(tiles + (1 + part) * tile_capacity, lengths.fetched_tiles[part], address, first, count);
+      const Copy copy = (*copies)[later_misses] = copy_into(victims[later_misses], expert, location.mapped, priority);
+      append_tiles(tiles + tile_capacity, lengths.fetched_tiles, copy.target, first, count);
+    }
+    if (prefetch_index < prefetch_count) {
+      const int victim = victims[fetches + prefetch_index];
+      (*prefetches)[prefetch_index] = copy_into(victim, expert + EXPERTS, next_layers.mapped, EVICT_FIRST);
     }
     if (id == 0) {
       const int on_cpu = lengths.misses - fetches;
       copies->count = fetches, cpu_assignments->count = lengths.on_cpu;
+      if (max_prefetches) prefetches->count = prefetch_count;
       split.cpu.bytes = cpu_work(split, on_cpu, lengths.on_cpu) * EXPERT_BYTES;
-      state->split = split, state->clock = now;
+      state->split = split, state->clock = now, state->dispatch_nanoseconds = nanoseconds();
       if (!rows.has_prompt()) {
         state->hits = before.hits + hits, state->fetches = before.fetches + fetches;
         state->on_cpu = before.on_cpu + on_cpu;
@@ -193,8 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (is_expert) next_entry[id] = first;
   __syncthreads();
   pad_tiles(tiles, lengths.hit_tiles, tile_capacity);
-  for (int part = 0; CACHED && part < FETCH_PARTS; ++part)
-    pad_tiles(tiles + (1 + part) * tile_capacity, lengths.fetched_tiles[part], tile_capacity);
+  if (CACHED) pad_tiles(tiles + tile_capacity, lengths.fetched_tiles, tile_capacity);
   for_each_assignment(ids, assignment_count, rows, [&](int assignment, int chosen) {
     const int entry = atomicAdd(&next_entry[chosen], 1);
     if (CACHED && is_on_cpu[chosen]) {

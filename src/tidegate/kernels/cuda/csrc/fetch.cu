@@ -1,6 +1,5 @@
-// This kernel copies missed experts from pinned host memory to VRAM over PCIe, and times itself. It is a kernel and not
-// a memcpy node because the addresses are known only on the GPU, while the graph runs. It makes one PART of the
-// copies, and only the first is timed.
+// This kernel copies experts from pinned host memory to VRAM over PCIe. It is a kernel and not a memcpy node because
+// the addresses are known only on the GPU, while the graph runs. Given a `state`, it also reports the speed of PCIe.
 #include <ptx.cuh>
 
 #include "moe_tables.cuh"
@@ -10,11 +9,9 @@ using namespace tg;
 extern "C" __global__ void fetch(List<Copy>* copies, i64 nbytes, CacheState* state) {
   constexpr int UNROLL = 4;
   pdl_wait();
-  const u64 start = nanoseconds();
-  const int boundary = first_part_of(copies->count, PARTS), end = PART ? copies->count : boundary;
-  const int chunks = nbytes / 16, threads = gridDim.x * blockDim.x;
+  const int count = copies->count, chunks = nbytes / 16, threads = gridDim.x * blockDim.x;
   int copied = 0;
-  for (int index = PART ? boundary : 0; index < end; ++index) {
+  for (int index = 0; index < count; ++index) {
     const Copy copy = (*copies)[index];
     if (copy.source == copy.target) continue;
     ++copied;
@@ -31,8 +28,9 @@ extern "C" __global__ void fetch(List<Copy>* copies, i64 nbytes, CacheState* sta
     }
   }
   __syncthreads();
-  if (PART || copied == 0 || threadIdx.x != 0) return;
+  if (!state || copied == 0 || threadIdx.x != 0) return;
   Meter& meter = state->split.pcie;
   meter.bytes = float(copied) * nbytes;
-  atomicMax(&meter.nanoseconds, u32(min(nanoseconds() - start, u64(~0u))));  // The slowest block's time counts.
+  // The time includes any wait behind a prefetch, so that the CPU makes up for it. The slowest block's time counts.
+  atomicMax(&meter.nanoseconds, u32(min(nanoseconds() - state->dispatch_nanoseconds, u64(~0u))));
 }

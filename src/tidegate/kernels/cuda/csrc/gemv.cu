@@ -89,17 +89,24 @@ TG_INLINE void multiply(const BlockWork& work, const u16* x, Output* out, i64 ou
   }
 }
 
-// If ROUTED, `count` is the length of the table of tiles, whose unused entries come last. Otherwise it counts the
-// tokens. With TAKES_SEVERAL_TILES, the grid has fewer rows than the table, and its blocks take the tiles in turn.
+// A block without tokens leaves at once. Only those of the first tile wait, so that PDL keeps the kernels in order.
+TG_INLINE void skip(const BlockWork& work, Output* out, i64 out_stride) {
+  if (WAITS_FOR_TILES || (blockIdx.y > 0 && !work.is_skipped)) return;
+  pdl_wait_and_launch();
+  const int row = blockIdx.x * ROW_TILES * 16 + threadIdx.x;
+  if (work.is_skipped && threadIdx.x < ROW_TILES * 16) store(out + blockIdx.y * out_stride + row, 0.0f);
+}
+
+// With TAKES_SEVERAL_TILES, the grid has fewer rows than the table has tiles, and its blocks take the tiles in turn.
+// The table's unused entries come last.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     gemv(u64 weights, i64 count, const Tile* tiles, const int* assignments, const u16* x, Output* out, i64 out_stride) {
   if (WAITS_FOR_TILES) pdl_wait_and_launch();
   for (int index = blockIdx.y;;) {
     const BlockWork work(weights, count, tiles, assignments, index);
-    if (ROUTED && work.tile.count == 0) break;
+    if (ROUTED && work.tile.count == 0) return skip(work, out, out_stride);
     multiply(work, x, out, out_stride);
     if (!TAKES_SEVERAL_TILES || (index += gridDim.y) >= count) return;
     __syncthreads();
   }
-  if (!WAITS_FOR_TILES) pdl_wait_and_launch();
 }

@@ -61,7 +61,8 @@ extern "C" __global__ void locate(const int* ids, i64 assignment_count, i64 firs
   locations[expert].mapped = is_answered ? mapped[id] : 0;
 }
 
-// Sends the CPU its assignments and a copy of the activations x. The last block to finish its part posts the job.
+// Sends the CPU its assignments and their activations: all of x, or a row for each assignment if that is less. The last
+// block to finish its part posts the job.
 extern "C" __global__ void post(List<CpuAssignment>* assignments, i64 layout, const Four<u32>* x, i64 rows,
                                 Tickets* tickets, Mailbox* mailbox, Four<u32>* host_x) {
   pdl_wait();
@@ -70,14 +71,19 @@ extern "C" __global__ void post(List<CpuAssignment>* assignments, i64 layout, co
   const int count = assignments->count, thread = blockIdx.x * blockDim.x + threadIdx.x;
   const int threads = gridDim.x * blockDim.x;
   if (count == 0) return;
+  const bool is_gathered = count < rows;
+  const auto token_of = [&](int entry) { return int((*assignments)[entry].assignment) / TOP_K; };
   for (int entry = thread; entry < count; entry += threads) {
     mailbox->addresses[entry] = (*assignments)[entry].weights;
-    mailbox->tokens[entry] = (*assignments)[entry].assignment / TOP_K;
+    mailbox->tokens[entry] = is_gathered ? entry : token_of(entry);
   }
   if (thread == 0) mailbox->layout = layout, mailbox->count = count;
+  constexpr int CHUNKS = HIDDEN / 8;
 #pragma unroll 4
-  for (int chunk = thread; chunk < rows * HIDDEN / 8; chunk += threads)
-    store_16_bytes(host_x, chunk, load_16_bytes(x, chunk));
+  for (int chunk = thread; chunk < min(count, int(rows)) * CHUNKS; chunk += threads) {
+    const int source = is_gathered ? token_of(chunk / CHUNKS) * CHUNKS + chunk % CHUNKS : chunk;
+    store_16_bytes(host_x, chunk, load_16_bytes(x, source));
+  }
   __threadfence_system();
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -89,23 +95,31 @@ extern "C" __global__ void post(List<CpuAssignment>* assignments, i64 layout, co
   mailbox->posted = ++tickets->posted;
 }
 
-// Waits for the CPU, and writes its fp32 results to their rows of `expert_outputs` in BF16, a row for each block.
+// Waits for the CPU, and writes its fp32 results to their rows of `expert_outputs` in BF16. A thread starts
+// UNROLL reads at once, since each queues behind the experts that are crossing PCIe.
 extern "C" __global__ void collect(List<CpuAssignment>* assignments, const Tickets* tickets, Mailbox* mailbox,
                                    const Four<float>* answers, u64* expert_outputs, CacheState* state) {
-  constexpr int CHUNKS = HIDDEN / 4;
+  constexpr int CHUNKS = HIDDEN / 4, UNROLL = 4;
   pdl_wait();
   pdl_launch_dependents();
-  const int count = assignments->count;
-  if (blockIdx.x >= count) return;
+  const int chunks = assignments->count * CHUNKS, threads = gridDim.x * blockDim.x;
+  if (blockIdx.x * blockDim.x >= chunks) return;
   if (threadIdx.x == 0) await_answer(mailbox, tickets->posted);
   if (!LAST) return;
   __syncthreads();
   if (blockIdx.x == 0 && threadIdx.x == blockDim.x - 1) state->split.cpu.nanoseconds = mailbox->nanoseconds;
-  for (int entry = blockIdx.x; entry < count; entry += gridDim.x) {
-    u64* row = expert_outputs + (*assignments)[entry].assignment * CHUNKS;
-    for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += blockDim.x) {
-      const Four<float> v = load_uncached(answers + entry * CHUNKS + chunk);
-      row[chunk] = bf16_pair(v.at[0], v.at[1]) | u64(bf16_pair(v.at[2], v.at[3])) << 32;
+  for (int first = blockIdx.x * blockDim.x + threadIdx.x; first < chunks; first += UNROLL * threads) {
+    Four<float> loaded[UNROLL];
+#pragma unroll
+    for (int i = 0; i < UNROLL; ++i)
+      if (first + i * threads < chunks) loaded[i] = load_uncached(answers + first + i * threads);
+#pragma unroll
+    for (int i = 0; i < UNROLL; ++i) {
+      const int chunk = first + i * threads;
+      if (chunk >= chunks) break;
+      const float(&values)[4] = loaded[i].at;
+      expert_outputs[(*assignments)[chunk / CHUNKS].assignment * CHUNKS + chunk % CHUNKS] =
+          bf16_pair(values[0], values[1]) | u64(bf16_pair(values[2], values[3])) << 32;
     }
   }
 }

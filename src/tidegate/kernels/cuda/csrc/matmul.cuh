@@ -4,41 +4,13 @@
 //
 // cuda/matmul.py defines the constants. Top and Bottom are formats, at TOP_OFFSET and BOTTOM_OFFSET from the weights'
 // address, and each matrix is [ROWS, COLUMNS]. A thread block has WARPS warps and takes at most TOKENS tokens. If
-// ROUTED, blockIdx.y names a tile of one expert's assignments, and ASSIGNMENTS_PER_INPUT of those read the same row of
-// x. TOP_CHUNKS and BOTTOM_CHUNKS size the staging buffers (see staging.cuh), and FRAGMENT_STRIDE is
-// packed_weights.cuh's.
+// ROUTED, ASSIGNMENTS_PER_INPUT assignments read the same row of x (see block_work.cuh). TOP_CHUNKS and BOTTOM_CHUNKS
+// size the staging buffers (see staging.cuh), and FRAGMENT_STRIDE is packed_weights.cuh's.
 #pragma once
 #include "staging.cuh"
-#include "moe_tables.cuh"
+#include "block_work.cuh"
 
 namespace tg {
-
-// This says which weights and which tokens the thread block multiplies.
-struct BlockWork {
-  Tile tile;
-  const int* assignments;
-
-  TG_INLINE BlockWork(u64 weights, i64 tokens, const Tile* tiles, const int* assignments, int index)
-      : assignments(assignments) {
-    if (ROUTED) {
-      // This load bypasses the L1 cache, where a block that PDL started early could find the previous layer's tiles.
-      const uint4 words = __ldcg(reinterpret_cast<const uint4*>(tiles) + index);
-      tile = {words.x | u64(words.y) << 32, int(words.z), int(words.w)};
-    } else {
-      tile = {weights, index * TOKENS, min(int(tokens) - index * TOKENS, TOKENS)};
-    }
-  }
-
-  TG_INLINE Matrix top() const { return {global_address(tile.weights + TOP_OFFSET), ROWS, COLUMNS}; }
-  TG_INLINE Matrix bottom() const { return {global_address(tile.weights + BOTTOM_OFFSET), ROWS, COLUMNS}; }
-
-  // Past the tile's end these repeat its last token, whose results are then not stored.
-  TG_INLINE u32 output_row(int token) const {
-    const int entry = tile.first + min(token, tile.count - 1);
-    return ROUTED ? __ldcg(assignments + entry) : entry;
-  }
-  TG_INLINE u32 input_row(int token) const { return output_row(token) / ASSIGNMENTS_PER_INPUT; }
-};
 
 constexpr bool IS_STAGED = TOP_CHUNKS + BOTTOM_CHUNKS > 0;
 constexpr int LINE_CHUNKS = 8 * WARPS * (TOP_CHUNKS + BOTTOM_CHUNKS);  // This stages one RowPair of every lane.

@@ -55,15 +55,12 @@ struct CacheState {
   StepRows rows;
   CpuSplit split;
   i64 clock, hits, fetches, on_cpu;
+  u64 dispatch_nanoseconds;  // This is when the last layer's misses became known.
 };
 
 struct Copy {
   u64 source, target;
 };
-
-// A large step fetches its misses in two parts, so that the GPU computes the first while the second crosses PCIe. This
-// returns how many of the copies are in the first.
-TG_INLINE int first_part_of(int copies, int parts) { return parts == 1 ? copies : copies - copies / 8; }
 
 struct CpuAssignment {
   u64 weights;  // This is the expert's address in host memory.
