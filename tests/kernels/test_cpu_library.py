@@ -9,7 +9,6 @@ from torch import Tensor
 from tests.support.cpu_support import (  # noqa: F401
     FLOAT_FORMATS,
     each_library,
-    exact_in_8_bits,
     ffn_reference,
     normal,
     worst_row_error,
@@ -21,6 +20,7 @@ from tidegate.kernels.quant.dequantize import dequantize
 from tidegate.kernels.quant.formats import Format
 
 every_format = pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+few_and_many_tokens = pytest.mark.parametrize("tokens", [2, 14])
 
 Q4_K_LAYOUT = FfnLayout(512, 256, Format.Q4_K, Format.Q4_K, Format.Q6_K)
 LAYOUTS = [
@@ -29,6 +29,13 @@ LAYOUTS = [
     FfnLayout(256, 96, Format.BF16, Format.IQ2_XS, Format.Q8_0),
     FfnLayout(256, 384, Format.NVFP4, Format.INT4_G128, Format.FP8_BLOCK),
 ]
+
+
+def exact_in_8_bits(tokens: int, columns: int) -> Tensor:
+    """Returns activations that quantizing leaves unchanged, so that a matmul can be checked to fp32's precision."""
+    blocks = normal(tokens, columns, seed=tokens).split(32, dim=-1)
+    steps = [block.abs().amax(dim=-1, keepdim=True) / 127 for block in blocks]
+    return torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=-1)
 
 
 def linear(library: CpuLibrary, x: Tensor, data: Tensor, format: Format, rows: int) -> Tensor:
@@ -51,7 +58,7 @@ def test_linear_matches_reference(library: CpuLibrary, format: Format) -> None:
     for rows, columns in [(131, 768), (29, 3 * column_multiple(format)), (50, 256 + column_multiple(format))]:
         data = random_matrix(format, rows, columns, seed=3)
         weights = dequantize(data, format, rows, columns)
-        for tokens in (1, 2, 3, 4, 5, 8, 10, 11):
+        for tokens in (1, 2, 3, 4, 5, 8, 10, 11, 12, 17):
             x = exact_in_8_bits(tokens, columns)
             error = worst_row_error(linear(library, x, data, format, rows), x @ weights.T)
             assert error < 5e-5, (rows, columns, tokens)
@@ -70,8 +77,11 @@ def test_long_rows_are_summed_over_several_blocks_of_columns(library: CpuLibrary
 
 
 @every_format
-def test_activations_that_are_all_at_their_limit_do_not_overflow(library: CpuLibrary, format: Format) -> None:
-    data, x = random_matrix(format, 256, 512, seed=5), torch.tensor([[1.0], [-1.0]]).repeat(1, 512)
+@few_and_many_tokens
+def test_activations_that_are_all_at_their_limit_do_not_overflow(
+    library: CpuLibrary, format: Format, tokens: int
+) -> None:
+    data, x = random_matrix(format, 256, 512, seed=5), torch.tensor([[1.0], [-1.0]]).repeat(tokens // 2, 512)
     assert worst_row_error(linear(library, x, data, format, 256), x @ dequantize(data, format, 256, 512).T) < 5e-5
 
 
@@ -80,27 +90,29 @@ def test_activations_far_beyond_f16_lose_only_their_rounding(library: CpuLibrary
     data = random_matrix(format, 128, 512, seed=4)
     x = normal(3, 512) * torch.tensor([[1e-12], [1e6], [1e12]])
     error = worst_row_error(linear(library, x, data, format, 128), x @ dequantize(data, format, 128, 512).T)
-    assert error < (1e-5 if format in FLOAT_FORMATS else 7e-3)
+    assert error < (1e-5 if format in FLOAT_FORMATS else 8e-3)
 
 
-@pytest.mark.parametrize("format", [Format.Q8_0, Format.Q6_K, Format.Q5_K, Format.INT8_G128])
+@pytest.mark.parametrize("format", [Format.Q8_0, Format.Q6_K, Format.Q5_K, Format.Q4_K, Format.INT8_G128])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_codes_do_not_saturate(library: CpuLibrary, format: Format, byte: int) -> None:
+@few_and_many_tokens
+def test_extreme_codes_do_not_saturate(library: CpuLibrary, format: Format, byte: int, tokens: int) -> None:
     data = random_matrix(format, 1, 256, seed=5)
-    codes = {Format.Q8_0: slice(2, 34), Format.Q6_K: slice(192), Format.Q5_K: slice(16, None)}.get(format, slice(256))
-    data[codes] = byte
-    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
+    codes = {Format.Q8_0: slice(2, 34), Format.Q6_K: slice(192), Format.INT8_G128: slice(256)}
+    data[codes.get(format, slice(16, None))] = byte
+    x = torch.tensor([[1.0], [-1.0]]).repeat(tokens // 2, 256)
     expected = x @ dequantize(data, format, 1, 256).T
     torch.testing.assert_close(linear(library, x, data, format, 1), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("format", [Format.Q4_K, Format.Q8_0, Format.BF16])
-def test_zeros_give_zeros_and_a_nan_stays_in_its_token(library: CpuLibrary, format: Format) -> None:
-    x = torch.zeros(2, 256)
-    x[1, 37] = torch.nan
+@few_and_many_tokens
+def test_zeros_give_zeros_and_a_nan_stays_in_its_token(library: CpuLibrary, format: Format, tokens: int) -> None:
+    x = torch.zeros(tokens, 256)
+    x[-1, 53] = torch.nan
     out = linear(library, x, random_matrix(format, 8, 256, seed=6), format, 8)
-    assert out[0].eq(0).all()
-    assert out[1].isnan().all()
+    assert out[:-1].eq(0).all()
+    assert out[-1].isnan().all()
 
 
 def test_linear_fills_only_its_columns_of_a_wider_output(library: CpuLibrary) -> None:

@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from tests.support.cpu_support import exact_in_8_bits, ffn_reference, filled_layer, normal, rows_of, worst_row_error
+from tests.kernels.test_cpu_library import exact_in_8_bits
+from tests.support.cpu_support import ffn_reference, filled_layer, normal, rows_of, worst_row_error
 from tests.support.weights import random_ffn, random_matrix
 from tidegate.kernels.cpu.library import column_multiple
 from tidegate.kernels.layout import FfnLayout, KvLayout, KvType
@@ -50,7 +51,7 @@ def run(driver: Path, operation: str, shape: torch.Size, numbers: list[int], arr
 
 
 @pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
-@pytest.mark.parametrize("tokens", [1, 3, 7])
+@pytest.mark.parametrize("tokens", [1, 3, 7, 13])
 def test_linear_matches_reference(driver: Path, format: Format, tokens: int) -> None:
     for rows, columns in [(131, 512), (29, 3 * column_multiple(format))]:
         data, x = random_matrix(format, rows, columns, seed=3), 1e6 * exact_in_8_bits(tokens, columns)

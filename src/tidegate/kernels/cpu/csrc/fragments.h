@@ -3,8 +3,7 @@
 // activations to 8 bits for that.
 //
 // A fragment of codes gives each SIMD lane one group of 16 weights, as the GPU gives each thread one. Four byte dot
-// products then leave a whole group's sum in its lane. So the scales cost one multiplication for each vector, and the
-// activations get a scale for every 16 at no extra cost.
+// products then leave a whole group's sum in its lane. So the scales cost one multiplication for each vector.
 #pragma once
 
 #include "kernels.h"
@@ -14,18 +13,22 @@
 namespace tg {
 namespace {
 
-// Activation i of lane g's group is scale[g] * (signed byte i % 4 of codes[i / 4][g]).
+// Activation i of lane g's group is scale[g] * (signed byte i % 4 of codes[i / 4][g]). An even group and the next one
+// have the same scale, so that the transposed GEMM can sum 32 products as integers.
 struct Q8Activations {
   WordVec codes[4];
   FloatVec scale;
   FloatVec sum;  // This sums the group after rounding, so that an offset cancels the mean of the codes exactly.
+  // For each such pair of groups, the even lane holds the sum of both, and the odd lane holds ROUNDER * scale.
+  FloatVec pairs;
 };
 
 // Lane g holds the `Codes` of group g.
-template <Range RANGE>
+template <Range CODE_RANGE>
 struct CodeFragment {
+  static constexpr Range RANGE = CODE_RANGE;
   static constexpr int COLUMNS = 16 * LANES;
-  static constexpr int TILE_ROWS = REGISTERS / 16, PANEL_ROWS = MAX_PANEL_ROWS;
+  static constexpr int TILE_ROWS = REGISTERS / 16, PANEL_ROWS = CODE_PANEL_ROWS;
   // Formats with signed codes centre them, and need no offset unless the instruction set adds a bias.
   static constexpr bool HAS_OFFSET = RANGE != Range::SIGNED || SIGNED_BIAS != 0;
 
@@ -38,11 +41,14 @@ struct CodeFragment {
   }
 
   TG_INLINE FloatVec accumulate(FloatVec sums, const Q8Activations& x) const {
+    Dots<RANGE> dots;
+    TG_UNROLL
+    for (int i = 0; i < 4; ++i) dots.add(codes[i], x.codes[i]);
     if constexpr (HAS_OFFSET) sums += offset * x.sum;
-    return sums + to_float_vec(dot<RANGE>(codes, x.codes)) * (scale * x.scale);
+    return sums + to_float_vec(dots.whole()) * (scale * x.scale);
   }
 
-  // Puts signed codes in the form that this instruction set's `dot` takes.
+  // Puts signed codes in the form that this instruction set's `Dots` takes.
   TG_INLINE void add_bias() {
     TG_UNROLL
     for (WordVec& words : codes) words ^= SIGNED_BIAS * EACH_BYTE;
@@ -89,7 +95,7 @@ struct FloatFragment {
 // These floats are still to be multiplied by their common scale.
 struct ScaledFragment {
   static constexpr int VECTORS = 4, COLUMNS = VECTORS * LANES;
-  static constexpr int TILE_ROWS = REGISTERS / 16, PANEL_ROWS = MAX_PANEL_ROWS;
+  static constexpr int TILE_ROWS = REGISTERS / 16, PANEL_ROWS = FLOAT_PANEL_ROWS;
 
   FloatVec values[VECTORS], scale;
 
@@ -108,6 +114,11 @@ struct ScaledFragment {
   }
 };
 
+// Swaps each even lane with the next one.
+TG_INLINE FloatVec neighbours(FloatVec values) {
+  return FloatVec(pick_lanes<1, 0, 3, 2>(WordVec(values), WordVec(values)));
+}
+
 TG_INLINE Q8Activations quantize_fragment(const float* values) {
   const u8* bytes = reinterpret_cast<const u8*>(values);
   WordVec by_lane[4][4];  // Entry [i / 4][i % 4] holds activation i of every group.
@@ -120,6 +131,7 @@ TG_INLINE Q8Activations quantize_fragment(const float* values) {
     transpose(by_lane[word]);
     for (WordVec value : by_lane[word]) peak = larger(peak, FloatVec(value & 0x7fffffff));
   }
+  peak = larger(peak, neighbours(peak));
 
   Q8Activations fragment = {};
   const FloatVec inverse = 127.0f / larger(peak, splat(1e-30f));
@@ -130,8 +142,11 @@ TG_INLINE Q8Activations quantize_fragment(const float* values) {
       fragment.sum += rounded - ROUNDER;
     }
   }
-  fragment.scale = peak * (1.0f / 127) + 0.0f * fragment.sum;  // The sum passes on a NaN, which `larger` may drop.
+  const FloatVec pair_sum = fragment.sum + neighbours(fragment.sum);
+  const FloatVec scale = peak * (1.0f / 127) + 0.0f * pair_sum;  // The sum passes on a NaN, which `larger` may drop.
+  fragment.scale = FloatVec(WordVec(scale) & ~3u);               // Two spare bits make its product with ROUNDER exact.
   fragment.sum *= fragment.scale;
+  fragment.pairs = (lane_numbers() % 2 == 0 ? pair_sum : splat(ROUNDER)) * fragment.scale;
   return fragment;
 }
 

@@ -103,7 +103,6 @@ struct SplitIndexDecoder : Base {
   TG_INLINE SplitIndexDecoder(Matrix m, int row) : Base(m, row), steps(m.columns / Base::STEP_COLUMNS) {}
 
   TG_INLINE void prepare(u64 step) {
-    Base::prepare(step);
     if (step % STEPS_AHEAD != 0) return;
     const u64 count = steps - step < STEPS_AHEAD ? steps - step : STEPS_AHEAD;
 #pragma GCC unroll 1

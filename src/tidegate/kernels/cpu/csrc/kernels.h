@@ -9,14 +9,18 @@ namespace tg {
 
 // Scratch memory is sized in columns rounded up to this, and aligned to a cache line.
 constexpr int COLUMN_PADDING = 256;
-// A pass over a panel of rows multiplies it with up to this many tokens. So few tokens with codes need no panel.
-constexpr int PASS_TOKENS = 4;
-constexpr int MAX_PANEL_ROWS = 24;
+// So few tokens are multiplied with codes row by row, and need no panel.
+constexpr int GEMV_TOKENS = 3;
+// A task of so many rows is whole panels on every instruction set.
+constexpr int CODE_PANEL_ROWS = 32, FLOAT_PANEL_ROWS = 24;
+// This many tokens hide the cost of unpacking a panel. More become further matmuls, which other threads can take.
+constexpr int BATCH_TOKENS = 256;
 
 constexpr u64 padded(int columns) { return u64(columns + COLUMN_PADDING - 1) / COLUMN_PADDING * COLUMN_PADDING; }
-// Quantized activations take a byte for each column, and two floats for each 16.
-constexpr u64 quantized_bytes(int columns) { return padded(columns) * 3 / 2; }
-constexpr u64 panel_bytes(int columns) { return MAX_PANEL_ROWS * padded(columns) * sizeof(float); }
+// Quantized activations take a byte for each column, and three floats for each 16.
+constexpr u64 quantized_bytes(int columns) { return padded(columns) * 7 / 4; }
+// A panel of floats is the larger kind.
+constexpr u64 panel_bytes(int columns) { return FLOAT_PANEL_ROWS * padded(columns) * sizeof(float); }
 
 // These are one token's activations. Only weights that are `Codes` need `quantized`.
 struct Input {
@@ -27,7 +31,7 @@ struct Input {
 // outputs[t][r] is the dot product of inputs[t] and row r of the weights.
 struct Matmul {
   Matrix weights;
-  int tokens;
+  int tokens;  // There are at most BATCH_TOKENS.
   const Input* inputs;
   float* const* outputs;
 };

@@ -12,8 +12,6 @@ namespace {
 
 // A GEMV task is about 3 microseconds of Q4_K, so the threads finish within that time of each other.
 constexpr int GEMV_TASK_WEIGHTS = 24 * 1024;
-// This many tokens hide the cost of unpacking a panel. More become further batches, which other threads can take.
-constexpr int BATCH_TOKENS = 256;
 // This bounds the memory for the networks' intermediate activations, to 10 MB at a width of 1024.
 constexpr int MAX_ASSIGNMENTS_AT_ONCE = 1024;
 // Below this, quantizing rows on the calling thread is quicker than handing them out.
@@ -164,9 +162,10 @@ void Library::multiply() {
   if (matmul_jobs_.empty()) return;
   const Matrix shape = matmul_jobs_.front().matmul.weights;
   const bool is_gemv = std::all_of(matmul_jobs_.begin(), matmul_jobs_.end(), [](const MatmulJob& one) {
-    return one.format->has_codes && one.matmul.tokens <= PASS_TOKENS;
+    return one.format->has_codes && one.matmul.tokens <= GEMV_TOKENS;
   });
-  const int task_rows = is_gemv ? divide_up(GEMV_TASK_WEIGHTS, shape.columns) : MAX_PANEL_ROWS;
+  const int panel_rows = matmul_jobs_.front().format->has_codes ? CODE_PANEL_ROWS : FLOAT_PANEL_ROWS;
+  const int task_rows = is_gemv ? divide_up(GEMV_TASK_WEIGHTS, shape.columns) : panel_rows;
   const int tasks_each = divide_up(shape.rows, task_rows);
   reserve_for_each_thread(panel_bytes(shape.columns));
   const MatmulJob* jobs = matmul_jobs_.data();

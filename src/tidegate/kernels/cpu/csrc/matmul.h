@@ -1,6 +1,7 @@
 // This header multiplies rows of weights with tokens, on one thread. For codes and a few tokens, the GEMV multiplies
-// each fragment as soon as it is unpacked. Otherwise the GEMM multiplies a panel of rows in register tiles. Both
-// prefetch while they compute, so that the time for memory and for arithmetic overlap.
+// each fragment as soon as it is unpacked. Otherwise the GEMM multiplies a panel of rows in register tiles, unless the
+// format and the number of tokens suit transposed_gemm.h. All of them prefetch while they compute, so that the time for
+// memory and for arithmetic overlap.
 #pragma once
 
 #include <array>
@@ -10,18 +11,21 @@
 #include "float_row_decoders.h"
 #include "iq_row_decoders.h"
 #include "row_decoders.h"
+#include "tiling.h"
+#include "transposed_gemm.h"
 
 namespace tg {
 namespace {
 
-static_assert(PASS_TOKENS == 4, "`totals` sums the accumulators of four tokens");
+// A pass over a panel multiplies it with up to this many tokens, whose accumulators `totals` sums together.
+constexpr int PASS_TOKENS = 4;
 
 // With more tokens than this, unpacking a panel of rows first pays for itself. AVX-512 multiplies so quickly that
 // writing and reading the panel would take much of its time.
 constexpr int MAX_GEMV_TOKENS = LANES == 16 ? 2 * PASS_TOKENS : PASS_TOKENS;
 // The GEMV reads all its tokens' activations for each row, so it takes more than PASS_TOKENS only while they fit an L1
 // cache of 48 KiB.
-constexpr u64 GEMV_ACTIVATION_BYTES = 40 * 1024;
+constexpr u64 GEMV_ACTIVATION_BYTES = 42 * 1024;
 
 // A tile multiplies this much of its tokens' activations at a time, so that they stay in an L1 cache of 32 KiB.
 constexpr u64 COLUMN_BLOCK_BYTES = 18 * 1024;
@@ -33,25 +37,9 @@ constexpr int ONE_PASS_ROWS = 6;
 template <class Format>
 constexpr bool HAS_CODES = std::is_same_v<decltype(plain(GroupOf<Format>{})), Codes>;
 
-template <class Format>
-using FragmentOf = typename RowDecoder<Format>::Fragment;
-
 // Without fast shuffles, a format's scalar `read` unpacks codes faster than its decoder.
 template <class Format>
 constexpr bool USES_DECODER = SHUFFLES_ARE_FAST || !HAS_CODES<Format>;
-
-TG_INLINE int smaller(int a, int b) { return a < b ? a : b; }
-constexpr int pieces(int count, int size) { return (count + size - 1) / size; }
-
-// Calls `function` with `count`, from 1 to LIMIT, as a compile-time constant.
-template <int LIMIT, class Function>
-TG_INLINE void with_constant(int count, Function function) {
-  if (count == LIMIT) {
-    function(std::integral_constant<int, LIMIT>{});
-  } else if constexpr (LIMIT > 1) {
-    with_constant<LIMIT - 1>(count, function);
-  }
-}
 
 template <class Decoder, int TOKENS>
 TG_NOINLINE void gemv(const Matmul& matmul, int first_row, int end_row) {
@@ -64,6 +52,7 @@ TG_NOINLINE void gemv(const Matmul& matmul, int first_row, int end_row) {
     Decoder decoder(weights, row);
     FloatVec sums[pieces(TOKENS, 4)][4] = {};
     for (u64 step = 0; step < steps; ++step) {
+      decoder.prefetch(step);
       decoder.prepare(step);
       TG_UNROLL
       for (int part = 0; part < Decoder::PARTS; ++part) {
@@ -119,18 +108,6 @@ struct StoredPanel {
   TG_INLINE Decoder decoder(int index) const { return Decoder(weights, first_row + index); }
 };
 
-// This brings the next panel's weights into the L2 cache, evenly throughout the passes over this one, because a burst
-// of prefetches stalls the arithmetic. It asks for a line several times, if `stride` is small, rather than branch.
-struct Prefetcher {
-  const u8* next;
-  u64 stride;
-
-  TG_INLINE void advance() {
-    __builtin_prefetch(next, 0, 2);
-    next += stride;
-  }
-};
-
 // The last tile's spare rows repeat the panel's last row.
 template <class Panel, int... ROW>
 TG_INLINE auto tile_decoders(const Panel& panel, int first, std::integer_sequence<int, ROW...>) {
@@ -143,7 +120,7 @@ TG_NOINLINE void gemm_pass(Panel panel, const Input* inputs, float* const* outpu
   using Activations = typename Fragment::Activations;
   constexpr int ROWS = Fragment::TILE_ROWS, PARTS = Panel::Decoder::PARTS;
   constexpr int BLOCK_STEPS = COLUMN_BLOCK_BYTES / (TOKENS * PARTS * sizeof(Activations));
-  static_assert(Fragment::PANEL_ROWS % ROWS == 0 && Fragment::PANEL_ROWS <= MAX_PANEL_ROWS);
+  static_assert(Fragment::PANEL_ROWS % ROWS == 0);
   const Activations* x[TOKENS];
   for (int token = 0; token < TOKENS; ++token) x[token] = Fragment::activations(inputs[token]);
   FloatQuad results[Fragment::PANEL_ROWS] = {};
@@ -227,6 +204,7 @@ void unpack_row(Matrix weights, int row, FragmentOf<Format>* __restrict fragment
   if constexpr (USES_DECODER<Format>) {
     Decoder decoder(weights, row);
     for (u64 step = 0; step < steps; ++step) {
+      decoder.prefetch(step);
       decoder.prepare(step);
       TG_UNROLL
       for (int part = 0; part < Decoder::PARTS; ++part) {
@@ -263,7 +241,12 @@ void multiply(const Matmul& matmul, int first_row, int end_row, u8* panel) {
     using Stored = typename Decoder::Stored;
     static_assert(Stored::STEP_COLUMNS == Decoder::STEP_COLUMNS);
     if (has_whole_steps && matmul.tokens <= Stored::MAX_TOKENS) return gemm_stored<Stored>(matmul, first_row, end_row);
-  } else if constexpr (USES_DECODER<Format>) {
+  } else if constexpr (HAS_CODES<Format> && SHUFFLES_ARE_FAST) {
+    if constexpr (GAINS_BY_TRANSPOSING<Format>) {
+      if (has_whole_steps && matmul.tokens >= SliceDecoder<Format>::MIN_TOKENS) {
+        return transposed_gemm<SliceDecoder<Format>>(matmul, first_row, end_row);
+      }
+    }
     const bool fits_cache = matmul.tokens * quantized_bytes(matmul.weights.columns) <= GEMV_ACTIVATION_BYTES;
     if (has_whole_steps && matmul.tokens <= (fits_cache ? MAX_GEMV_TOKENS : PASS_TOKENS)) {
       return with_constant<MAX_GEMV_TOKENS>(matmul.tokens,

@@ -19,6 +19,9 @@ constexpr u64 PREFETCH_BYTES = 4096;
 template <class Format>
 struct RowDecoder;
 
+template <class Format>
+using FragmentOf = typename RowDecoder<Format>::Fragment;
+
 template <class FragmentType, int COLUMNS, int BYTES>
 struct DecoderBase {
   using Fragment = FragmentType;
@@ -30,9 +33,11 @@ struct DecoderBase {
   TG_INLINE DecoderBase(Matrix m, int row) : start(m.data + row * row_bytes(m)) {}
   TG_INLINE const u8* bytes_at(u64 step) const { return start + step * BYTES; }
 
-  // This is called before each step's fragments. It prefetches into the L2 cache, which can wait for more lines at once
-  // than the L1.
-  TG_INLINE void prepare(u64 step) const {
+  // This is called before each step's fragments, for the formats that work ahead.
+  TG_INLINE void prepare(u64) const {}
+
+  // This prefetches into the L2 cache, which can wait for more lines at once than the L1.
+  TG_INLINE void prefetch(u64 step) const {
     TG_UNROLL
     for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(bytes_at(step) + PREFETCH_BYTES + line, 0, 2);
   }
@@ -89,7 +94,8 @@ TG_INLINE WordVec one_bit_fields(const u8* packed, int part, int i) {
 }
 
 // Unpacks the `SubBlockScales` that Q4_K and Q5_K start with, and their nibbles.
-TG_INLINE CodeFragment<Range::FIVE_BITS> sub_block_fragment(const u8* block, const u8* nibbles, int part) {
+template <Range RANGE>
+TG_INLINE CodeFragment<RANGE> sub_block_fragment(const u8* block, const u8* nibbles, int part) {
   const WordVec header = repeat(load<Quad>(block));
   const WordVec low = pick_lanes<1, 3, 2, 3>(header, header) >> (lane_numbers() % 4 / 3 * 4);
   const WordVec high = pick_lanes<1, 1, 2, 2>(header, header) >> (lane_numbers() % 2 * 2);
@@ -97,7 +103,7 @@ TG_INLINE CodeFragment<Range::FIVE_BITS> sub_block_fragment(const u8* block, con
   const auto entries = [&](u32 first) TG_LAMBDA {
     return to_float_vec(IntVec(shuffle_bytes(table, groups_of(part) / 2 + first + 0x80808000)));
   };
-  CodeFragment<Range::FIVE_BITS> fragment = {{}, repeat_f16(block) * entries(0), -repeat_f16(block + 2) * entries(8)};
+  CodeFragment<RANGE> fragment = {{}, repeat_f16(block) * entries(0), -repeat_f16(block + 2) * entries(8)};
   const WordVec even = load_quarters(part, nibbles, 32), odd = load_quarters(part, nibbles + 16, 32);
   TG_UNROLL
   for (int i = 0; i < 4; i += 2) {
@@ -141,11 +147,11 @@ struct RowDecoder<Q3_K> : CodeDecoder<Range::FIVE_BITS, Q3_K::BLOCK_BYTES> {
 };
 
 template <>
-struct RowDecoder<Q4_K> : CodeDecoder<Range::FIVE_BITS, Q4_K::BLOCK_BYTES> {
+struct RowDecoder<Q4_K> : CodeDecoder<Range::FOUR_BITS, Q4_K::BLOCK_BYTES> {
   using DecoderBase::DecoderBase;
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
-    return sub_block_fragment(bytes_at(step), bytes_at(step) + 16, part);
+    return sub_block_fragment<Range::FOUR_BITS>(bytes_at(step), bytes_at(step) + 16, part);
   }
 };
 
@@ -155,7 +161,7 @@ struct RowDecoder<Q5_K> : CodeDecoder<Range::FIVE_BITS, Q5_K::BLOCK_BYTES> {
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const u8* block = bytes_at(step);
-    Fragment fragment = sub_block_fragment(block, block + 48, part);
+    Fragment fragment = sub_block_fragment<Range::FIVE_BITS>(block, block + 48, part);
     TG_UNROLL
     for (int i = 0; i < 4; ++i) fragment.codes[i] |= one_bit_fields(block + 16, part, i) << 4;
     return fragment;

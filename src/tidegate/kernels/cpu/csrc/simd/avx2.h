@@ -63,19 +63,33 @@ TG_INLINE FloatVec floats_from_f16(WordVec halves) {
 // codes are, the more of those sums can be added before they must be widened. A signed code passes its sign to the
 // activation.
 template <Range RANGE>
-TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
-  const auto pairs = [&](int i) TG_LAMBDA {
-    const __m256i code = __m256i(codes[i]), activation = __m256i(activations[i]);
-    if constexpr (RANGE != Range::SIGNED) return _mm256_maddubs_epi16(code, activation);
-    return _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(activation, code));
-  };
-  const auto fours = [&](int i) TG_LAMBDA { return _mm256_add_epi16(pairs(i), pairs(i + 1)); };
-  const auto widen = [](__m256i sums) TG_LAMBDA { return IntVec(_mm256_madd_epi16(sums, _mm256_set1_epi16(1))); };
-  if constexpr (RANGE == Range::FIVE_BITS) return widen(_mm256_add_epi16(fours(0), fours(2)));
-  if constexpr (RANGE == Range::SIX_BITS) return widen(fours(0)) + widen(fours(2));
-  return (widen(pairs(0)) + widen(pairs(1))) + (widen(pairs(2)) + widen(pairs(3)));
-}
+struct Dots {
+  static constexpr int MAX_PENDING = RANGE == Range::FOUR_BITS   ? 8
+                                     : RANGE == Range::FIVE_BITS ? 4
+                                     : RANGE == Range::SIX_BITS  ? 2
+                                                                 : 1;
+  IntVec sums = {};
+  __m256i narrow = {};
+  int pending = 0;  // The callers' loops are unrolled, so this is known at compile time.
 
+  TG_INLINE void add(WordVec codes, WordVec activations) {
+    const __m256i code = __m256i(codes), activation = __m256i(activations);
+    const __m256i pairs = RANGE == Range::SIGNED
+                              ? _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(activation, code))
+                              : _mm256_maddubs_epi16(code, activation);
+    narrow = _mm256_add_epi16(narrow, pairs);
+    // The empty statements keep the compiler from putting off the additions, for which it has too few registers.
+    asm("" : "+x"(narrow));
+    if (++pending < MAX_PENDING) return;
+    *this = {whole()};
+    asm("" : "+x"(sums));
+  }
+  TG_INLINE IntVec whole() const {
+    return pending == 0 ? sums : sums + IntVec(_mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+  }
+};
+
+TG_INLINE FloatVec multiply_subtract(FloatVec a, FloatVec b, FloatVec c) { return _mm256_fmsub_ps(a, b, c); }
 TG_INLINE FloatVec larger(FloatVec a, FloatVec b) { return _mm256_max_ps(a, b); }
 
 TG_INLINE float largest(FloatVec values) {

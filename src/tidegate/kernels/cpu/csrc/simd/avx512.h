@@ -84,13 +84,16 @@ TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
 }
 
 template <Range RANGE>
-TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
-  __m512i sums = _mm512_setzero_si512();
-  TG_UNROLL
-  for (int i = 0; i < 4; ++i) sums = _mm512_dpbusd_epi32(sums, __m512i(codes[i]), __m512i(activations[i]));
-  return IntVec(sums);
-}
+struct Dots {
+  IntVec sums = {};
 
+  TG_INLINE void add(WordVec codes, WordVec activations) {
+    sums = IntVec(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(activations)));
+  }
+  TG_INLINE IntVec whole() const { return sums; }
+};
+
+TG_INLINE FloatVec multiply_subtract(FloatVec a, FloatVec b, FloatVec c) { return _mm512_fmsub_ps(a, b, c); }
 TG_INLINE FloatVec larger(FloatVec a, FloatVec b) { return _mm512_max_ps(a, b); }
 TG_INLINE float largest(FloatVec values) { return _mm512_reduce_max_ps(values); }
 

@@ -53,11 +53,17 @@ TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
 }
 
 template <Range RANGE>
-TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
-  int32x4_t sums = vdupq_n_s32(0);
-  TG_UNROLL
-  for (int i = 0; i < 4; ++i) sums = vdotq_s32(sums, int8x16_t(codes[i]), int8x16_t(activations[i]));
-  return IntVec(sums);
+struct Dots {
+  IntVec sums = {};
+
+  TG_INLINE void add(WordVec codes, WordVec activations) {
+    sums = IntVec(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(activations)));
+  }
+  TG_INLINE IntVec whole() const { return sums; }
+};
+
+TG_INLINE FloatVec multiply_subtract(FloatVec a, FloatVec b, FloatVec c) {
+  return FloatVec(vfmaq_f32(float32x4_t(-c), float32x4_t(a), float32x4_t(b)));
 }
 
 TG_INLINE FloatVec larger(FloatVec a, FloatVec b) { return FloatVec(vmaxq_f32(float32x4_t(a), float32x4_t(b))); }

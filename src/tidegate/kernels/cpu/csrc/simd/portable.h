@@ -6,7 +6,7 @@ namespace {
 
 constexpr bool SHUFFLES_ARE_FAST = false;
 constexpr int REGISTERS = 16;
-// `dot` needs this added to signed codes beforehand.
+// `Dots` needs this added to signed codes beforehand.
 constexpr u32 SIGNED_BIAS = 0;
 
 typedef u8 Bytes __attribute__((vector_size(16)));
@@ -78,19 +78,25 @@ TG_INLINE void load_e4m3s(const u8* source, FloatVec& first, FloatVec& second) {
   second = load_e4m3s(source + LANES);
 }
 
-// Returns, in each lane, the dot product of its 16 bytes. Activations are signed and never -128. Only this version
-// takes signed codes whatever RANGE says.
+// This adds a dot product of bytes to each lane of `sums`, which is complete only as `whole` returns it.
 template <Range RANGE>
-TG_INLINE IntVec dot(const WordVec (&codes)[4], const WordVec (&activations)[4]) {
-  typedef short Shorts __attribute__((vector_size(16)));
-  const auto odd = [](WordVec bytes) { return Shorts(bytes) >> 8; };
+struct Dots {
   IntVec sums = {};
-  for (int i = 0; i < 4; ++i) {
-    const IntVec assignments =
-        IntVec(odd(codes[i]) * odd(activations[i]) + odd(codes[i] << 8) * odd(activations[i] << 8));
-    sums += (assignments >> 16) + (IntVec(WordVec(assignments) << 16) >> 16);
+
+  // Activations are signed and never -128. Only this version takes signed codes whatever RANGE says.
+  TG_INLINE void add(WordVec codes, WordVec activations) {
+    typedef short Shorts __attribute__((vector_size(16)));
+    const auto odd = [](WordVec bytes) { return Shorts(bytes) >> 8; };
+    const IntVec pairs = IntVec(odd(codes) * odd(activations) + odd(codes << 8) * odd(activations << 8));
+    sums += (pairs >> 16) + (IntVec(WordVec(pairs) << 16) >> 16);
   }
-  return sums;
+  TG_INLINE IntVec whole() const { return sums; }
+};
+
+// Returns a * b - c, rounded only once.
+TG_INLINE FloatVec multiply_subtract(FloatVec a, FloatVec b, FloatVec c) {
+  for (int i = 0; i < LANES; ++i) a[i] = __builtin_fmaf(a[i], b[i], -c[i]);
+  return a;
 }
 
 TG_INLINE FloatVec larger(FloatVec a, FloatVec b) { return a > b ? a : b; }

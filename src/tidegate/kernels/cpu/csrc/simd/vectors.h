@@ -31,7 +31,7 @@ typedef float FloatQuad __attribute__((vector_size(16)));
 
 // Codes are unsigned with at most so many bits, or they are any signed bytes. On x86, fewer bits are cheaper to
 // multiply.
-enum class Range { FIVE_BITS, SIX_BITS, SEVEN_BITS, SIGNED };
+enum class Range { FOUR_BITS, FIVE_BITS, SIX_BITS, SEVEN_BITS, SIGNED };
 
 }  // namespace
 }  // namespace tg

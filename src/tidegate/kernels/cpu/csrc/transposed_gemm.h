@@ -1,0 +1,114 @@
+// This header multiplies codes with many tokens. Each SIMD lane has a row of weights, and four activations at a time
+// are broadcast to all the lanes. So 32 products are summed as integers before they are scaled, and nothing is added
+// across lanes. On AVX-512, 512 products take 11 vector operations, where fragments take 16.
+//
+// A panel is one step of PANEL_VECTORS * LANES rows. It stays in the L1 cache while all the tokens pass over it.
+#pragma once
+
+#include "slice_decoders.h"
+
+namespace tg {
+namespace {
+
+// A tile keeps its integer sums in registers, and its float sums too if there are 32.
+constexpr int PANEL_VECTORS = 2, TILE_TOKENS = REGISTERS == 32 ? 6 : 4;
+
+using SlicePanel = Slice[PANEL_VECTORS][STEP_SLICES];
+// These are one token's results so far, for the rows of a panel.
+using RowSums = FloatVec[PANEL_VECTORS];
+
+// Fills a vector with one lane of another that is in memory, which takes only a load.
+template <class Vector>
+TG_INLINE Vector repeat_lane(const Vector& vector, u64 lane) {
+  return Vector(WordVec{} + reinterpret_cast<const u32*>(&vector)[lane]);
+}
+
+// Adds the products of a panel and TOKENS tokens to their sums, and prefetches `prefetches` lines for each slice.
+template <Range RANGE, int TOKENS>
+TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* inputs, RowSums* __restrict sums,
+                               Prefetcher prefetcher, int prefetches) {
+  const Q8Activations* x[TOKENS];
+  RowSums tile[TOKENS];
+  TG_UNROLL
+  for (int token = 0; token < TOKENS; ++token) {
+    x[token] = CodeFragment<RANGE>::activations(inputs[token]) + step * (16 / LANES);
+    TG_UNROLL
+    for (int v = 0; v < PANEL_VECTORS; ++v) tile[token][v] = sums[token][v];
+  }
+#pragma GCC unroll 1
+  for (u64 slice = 0; slice < STEP_SLICES; ++slice) {
+    for (int line = 0; line < prefetches; ++line) prefetcher.advance();
+    const u64 part = 2 * slice / LANES, lane = 2 * slice % LANES;  // This is where the slice's first group is in `x`.
+    // Sums that start as the bits of ROUNDER are floats already, and scaling them can take ROUNDER away again.
+    Dots<RANGE> dots[TOKENS][PANEL_VECTORS];
+    TG_UNROLL
+    for (int i = 0; i < TOKENS * PANEL_VECTORS; ++i)
+      dots[i / PANEL_VECTORS][i % PANEL_VECTORS].sums = IntVec(splat(ROUNDER));
+    TG_UNROLL
+    for (int word = 0; word < 8; ++word) {
+      TG_UNROLL
+      for (int token = 0; token < TOKENS; ++token) {
+        const WordVec activations = repeat_lane(x[token][part].codes[word % 4], lane + word / 4);
+        TG_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; ++v) dots[token][v].add(panel[v][slice].codes[word], activations);
+      }
+    }
+    TG_UNROLL
+    for (int token = 0; token < TOKENS; ++token) {
+      const Q8Activations& own = x[token][part];
+      const FloatVec scale = repeat_lane(own.scale, lane), scaled_rounder = repeat_lane(own.pairs, lane + 1);
+      const FloatVec sum = repeat_lane(own.pairs, lane);
+      TG_UNROLL
+      for (int v = 0; v < PANEL_VECTORS; ++v) {
+        tile[token][v] += panel[v][slice].offset * sum;
+        tile[token][v] +=
+            panel[v][slice].scale * multiply_subtract(FloatVec(dots[token][v].whole()), scale, scaled_rounder);
+      }
+    }
+  }
+  TG_UNROLL
+  for (int token = 0; token < TOKENS; ++token) {
+    TG_UNROLL
+    for (int v = 0; v < PANEL_VECTORS; ++v) sums[token][v] = tile[token][v];
+  }
+}
+
+// The rows must be whole steps.
+template <class Slices>
+TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_row) {
+  using Decoder = typename Slices::Decoder;
+  constexpr int ROWS = PANEL_VECTORS * LANES;
+  static_assert(CODE_PANEL_ROWS % ROWS == 0);
+  const Matrix weights = matmul.weights;
+  const int steps = weights.columns / Decoder::STEP_COLUMNS, passes = pieces(matmul.tokens, TILE_TOKENS);
+  // The passes over a panel prefetch as many bytes of the following rows as the panel was unpacked from.
+  const int slice_bytes = pieces(ROWS * Decoder::STEP_BYTES, passes * STEP_SLICES),
+            prefetches = pieces(slice_bytes, 64);
+  for (int start = first_row; start < end_row; start += ROWS) {
+    Slices decoders[PANEL_VECTORS] = {{weights, start}, {weights, start + LANES}};
+    Prefetcher prefetcher = {weights.data + (start + ROWS) * Decoder::row_bytes(weights),
+                             u64(pieces(slice_bytes, prefetches))};
+    RowSums sums[BATCH_TOKENS];
+    __builtin_memset(sums, 0, matmul.tokens * sizeof(RowSums));
+    for (int step = 0; step < steps; ++step) {
+      SlicePanel panel;
+      for (int v = 0; v < PANEL_VECTORS; ++v) decoders[v].unpack(step, panel[v]);
+      for (int pass = 0, token = 0; pass < passes; ++pass) {
+        // The passes share the tokens evenly, because a tile with few of them waits for its own sums.
+        const int count = (matmul.tokens - token) / (passes - pass);
+        with_constant<TILE_TOKENS>(count, [&](auto tokens) {
+          multiply_tile<Slices::RANGE, tokens()>(panel, step, matmul.inputs + token, sums + token, prefetcher,
+                                                 prefetches);
+        });
+        prefetcher.next += STEP_SLICES * prefetches * prefetcher.stride;
+        token += count;
+      }
+    }
+    const u64 bytes = smaller(ROWS, end_row - start) * sizeof(float);
+    for (int token = 0; token < matmul.tokens; ++token)
+      __builtin_memcpy(matmul.outputs[token] + start, sums[token], bytes);
+  }
+}
+
+}  // namespace
+}  // namespace tg
