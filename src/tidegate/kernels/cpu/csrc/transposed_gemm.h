@@ -73,6 +73,14 @@ TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* i
   }
 }
 
+// Each token's results go to lines of their own, which are seldom in a cache.
+TG_INLINE void prefetch_outputs(float* const* outputs, int tokens, int first_row) {
+  for (int token = 0; token < tokens; ++token) {
+    for (int row = 0; row < PANEL_VECTORS * LANES; row += 16)
+      __builtin_prefetch(outputs[token] + first_row + row, 1, 2);
+  }
+}
+
 // The rows must be whole steps.
 template <class Slices>
 TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_row) {
@@ -96,6 +104,7 @@ TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_ro
       for (int pass = 0, token = 0; pass < passes; ++pass) {
         // The passes share the tokens evenly, because a tile with few of them waits for its own sums.
         const int count = (matmul.tokens - token) / (passes - pass);
+        if (step == 0) prefetch_outputs(matmul.outputs + token, count, start);
         with_constant<TILE_TOKENS>(count, [&](auto tokens) {
           multiply_tile<Slices::RANGE, tokens()>(panel, step, matmul.inputs + token, sums + token, prefetcher,
                                                  prefetches);
@@ -104,9 +113,15 @@ TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_ro
         token += count;
       }
     }
-    const u64 bytes = smaller(ROWS, end_row - start) * sizeof(float);
-    for (int token = 0; token < matmul.tokens; ++token)
-      __builtin_memcpy(matmul.outputs[token] + start, sums[token], bytes);
+    for (int token = 0; token < matmul.tokens; ++token) {
+      // A copy of constant size is a few vector stores, and any other is a slow loop.
+      float* out = matmul.outputs[token] + start;
+      if (start + ROWS <= end_row) {
+        __builtin_memcpy(out, sums[token], sizeof(RowSums));
+      } else {
+        __builtin_memcpy(out, sums[token], (end_row - start) * sizeof(float));
+      }
+    }
   }
 }
 
