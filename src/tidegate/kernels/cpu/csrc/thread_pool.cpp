@@ -23,18 +23,33 @@ void Spinner::pause() {
   waited_ = Clock::now() - start_;
 }
 
-bool ThreadPool::TaskRange::claim(bool from_end, int& index) {
+u32 ThreadPool::TaskRange::size() const {
+  const u64 seen = bounds.load(std::memory_order_relaxed);
+  return u32(seen >> 32) - u32(seen);
+}
+
+bool ThreadPool::TaskRange::claim_first(int& index) {
   u64 seen = bounds.load(std::memory_order_relaxed);
   while (u32(seen) < u32(seen >> 32)) {
-    if (bounds.compare_exchange_weak(seen, from_end ? seen - (u64(1) << 32) : seen + 1, std::memory_order_acquire)) {
-      index = from_end ? u32(seen >> 32) - 1 : u32(seen);
+    if (bounds.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) {
+      index = u32(seen);
       return true;
     }
   }
   return false;
 }
 
-ThreadPool::ThreadPool(int threads) : ranges_(threads) {
+void ThreadPool::TaskRange::move_last_half(TaskRange& empty) {
+  u64 seen = bounds.load(std::memory_order_relaxed);
+  while (u32(seen) < u32(seen >> 32)) {
+    const u64 first = u32(seen), end = seen >> 32, middle = (first + end) / 2;
+    if (bounds.compare_exchange_weak(seen, middle << 32 | first, std::memory_order_acquire)) {
+      return empty.bounds.store(end << 32 | middle, std::memory_order_release);
+    }
+  }
+}
+
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::worker_loop, this, thread);
   } catch (...) {
@@ -61,7 +76,7 @@ void ThreadPool::run(int count, const void* task, Call call) {
   unfinished_.store(count, std::memory_order_relaxed);
   const auto boundary = [&](int thread) { return (u64(count) * thread + threads() - 1) / threads(); };
   for (int thread = 0; thread < threads(); ++thread) {
-    ranges_[thread].bounds.store(boundary(thread + 1) << 32 | boundary(thread), std::memory_order_release);
+    shares_[thread].dealt.bounds.store(boundary(thread + 1) << 32 | boundary(thread), std::memory_order_release);
   }
   wake_workers();
   work(0);
@@ -76,12 +91,35 @@ void ThreadPool::wake_workers() {
 }
 
 void ThreadPool::work(int thread) {
-  for (int distance = 0; distance < threads(); ++distance) {
-    TaskRange& range = ranges_[(thread + distance) % threads()];
-    int finished = 0;
-    for (int index; range.claim(distance != 0, index); ++finished) call_(task_, index, thread);
-    if (finished != 0 && unfinished_.fetch_sub(finished, std::memory_order_release) == finished) return;
+  Share& own = shares_[thread];
+  if (run_range(own.dealt, thread)) return;
+  while (TaskRange* victim = longest_range(thread)) {
+    victim->move_last_half(own.stolen);
+    if (run_range(own.stolen, thread)) return;
   }
+}
+
+// Runs the range's tasks in order, and returns whether that ended the job.
+bool ThreadPool::run_range(TaskRange& range, int thread) {
+  int finished = 0;
+  for (int index; range.claim_first(index); ++finished) call_(task_, index, thread);
+  return finished != 0 && unfinished_.fetch_sub(finished, std::memory_order_release) == finished;
+}
+
+// Returns null if all the ranges are empty. Each thread starts with its neighbour, so that ties spread the thieves out.
+ThreadPool::TaskRange* ThreadPool::longest_range(int thread) {
+  TaskRange* longest = nullptr;
+  u32 most = 0;
+  for (int distance = 1; distance <= threads(); ++distance) {
+    Share& share = shares_[(thread + distance) % threads()];
+    for (TaskRange* range : {&share.dealt, &share.stolen}) {
+      if (const u32 size = range->size(); size > most) {
+        longest = range;
+        most = size;
+      }
+    }
+  }
+  return longest;
 }
 
 void ThreadPool::worker_loop(int thread) {

@@ -29,14 +29,15 @@ class Spinner {
 };
 
 // Each thread starts with its own range of a job's tasks, so it reads contiguous memory and contends with nobody. When
-// that is done, it steals tasks from the far end of the others' ranges. A job is over when its tasks are, whoever ran
-// them, so a thread that is asleep or descheduled delays nothing.
+// that is done, it steals the last half of the longest range that is left. Stealing single tasks would break up the
+// order on which a matmul's prefetches rely. A job is over when its tasks are, whoever ran them, so a thread that is
+// asleep or descheduled delays nothing.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // The caller of `run` counts as one of the threads.
   ~ThreadPool();
 
-  int threads() const { return int(ranges_.size()); }
+  int threads() const { return int(shares_.size()); }
 
   // Calls `task(index, thread)` for each index under `count`, and waits. Only one thread may call this at a time, and
   // tasks must not throw.
@@ -53,19 +54,29 @@ class ThreadPool {
   using Call = void (*)(const void* task, int index, int thread);
 
   // These are the unclaimed tasks [first, end), packed so that one compare-and-swap claims from either end.
-  struct alignas(128) TaskRange {
+  struct TaskRange {
     std::atomic<u64> bounds{0};
-    bool claim(bool from_end, int& index);
+    u32 size() const;
+    bool claim_first(int& index);
+    void move_last_half(TaskRange& empty);
+  };
+
+  // Only `run` fills `dealt`, and only the share's own thread fills `stolen`. They are apart because a thread that is
+  // late for one job may steal from the next while that is still being dealt.
+  struct alignas(128) Share {
+    TaskRange dealt, stolen;
   };
 
   void run(int count, const void* task, Call call);
   void work(int thread);
+  bool run_range(TaskRange& range, int thread);
+  TaskRange* longest_range(int thread);
   void worker_loop(int thread);
   u32 await_job(u32 seen);
   void wake_workers();
   void stop();
 
-  std::vector<TaskRange> ranges_;
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
 
   // A claimed task keeps its job from ending, so `task_` and `call_` are read only after a claim.
