@@ -239,12 +239,15 @@ TG_INLINE WordVec small_block_words(const u8* first, int block_bytes, int part) 
   return zip_low(assignments, assignments);
 }
 
+template <int BITS>
+constexpr Range RANGE_OF = BITS == 4 ? Range::FOUR_BITS : Range::FIVE_BITS;
+
 // Unpacks blocks that end with their fifth bits, if BITS is 5, and then their nibbles.
 template <int BLOCK_BYTES, int BITS>
-TG_INLINE CodeFragment<Range::FIVE_BITS> small_block_fragment(const u8* blocks, int part, FloatVec scale,
-                                                              FloatVec offset) {
+TG_INLINE CodeFragment<RANGE_OF<BITS>> small_block_fragment(const u8* blocks, int part, FloatVec scale,
+                                                            FloatVec offset) {
   const u8* nibbles = blocks + BLOCK_BYTES - 16;
-  auto fragment = halved_nibbles<Range::FIVE_BITS>(nibbles, BLOCK_BYTES, part, scale, offset);
+  auto fragment = halved_nibbles<RANGE_OF<BITS>>(nibbles, BLOCK_BYTES, part, scale, offset);
   if constexpr (BITS == 5) {
     typedef u8 Bytes __attribute__((vector_size(4 * LANES)));
     const WordVec high = small_block_words(nibbles - 4, BLOCK_BYTES, part);
@@ -260,10 +263,10 @@ TG_INLINE CodeFragment<Range::FIVE_BITS> small_block_fragment(const u8* blocks, 
 }
 
 template <int BLOCK_BYTES, int BITS>
-struct CentredDecoder : CodeDecoder<Range::FIVE_BITS, 8 * BLOCK_BYTES> {
+struct CentredDecoder : CodeDecoder<RANGE_OF<BITS>, 8 * BLOCK_BYTES> {
   using CentredDecoder::DecoderBase::DecoderBase;
 
-  TG_INLINE CodeFragment<Range::FIVE_BITS> fragment(u64 step, int part) const {
+  TG_INLINE CodeFragment<RANGE_OF<BITS>> fragment(u64 step, int part) const {
     const u8* blocks = this->bytes_at(step);
     const FloatVec scale = small_block_scales(blocks, BLOCK_BYTES, part);
     return small_block_fragment<BLOCK_BYTES, BITS>(blocks, part, scale, -float(1 << (BITS - 1)) * scale);
@@ -281,10 +284,10 @@ struct RowDecoder<Q5_0> : CentredDecoder<Q5_0::BLOCK_BYTES, 5> {
 };
 
 template <int BLOCK_BYTES, int BITS>
-struct MinimumDecoder : CodeDecoder<Range::FIVE_BITS, 8 * BLOCK_BYTES> {
+struct MinimumDecoder : CodeDecoder<RANGE_OF<BITS>, 8 * BLOCK_BYTES> {
   using MinimumDecoder::DecoderBase::DecoderBase;
 
-  TG_INLINE CodeFragment<Range::FIVE_BITS> fragment(u64 step, int part) const {
+  TG_INLINE CodeFragment<RANGE_OF<BITS>> fragment(u64 step, int part) const {
     const u8* blocks = this->bytes_at(step);
     const WordVec halves = small_block_words(blocks, BLOCK_BYTES, part);
     const FloatVec scale = floats_from_f16(halves & 0xffff), minimum = floats_from_f16(halves >> 16);
@@ -353,8 +356,9 @@ struct RowDecoder<Q8_PLANES> : CodeDecoder<Range::SIGNED, 256> {
 
 // Unpacks nibbles in plain order. Each word of codes comes from two bytes, which are moved into place before they are
 // split.
-TG_INLINE CodeFragment<Range::FIVE_BITS> plain_nibbles(const u8* packed, int part, FloatVec scale, FloatVec offset) {
-  CodeFragment<Range::FIVE_BITS> fragment = {{}, scale, offset};
+template <Range RANGE>
+TG_INLINE CodeFragment<RANGE> plain_nibbles(const u8* packed, int part, FloatVec scale, FloatVec offset) {
+  CodeFragment<RANGE> fragment = {{}, scale, offset};
   const WordVec by_word = repeat(Quad{0x09080100, 0x0b0a0302, 0x0d0c0504, 0x0f0e0706});
   const WordVec first = shuffle_bytes(load_quarters(part, packed, 32), by_word);
   const WordVec second = shuffle_bytes(load_quarters(part, packed + 16, 32), by_word);
@@ -390,14 +394,14 @@ struct RowDecoder<INT8_G128> : CodeDecoder<Range::SIGNED, 256> {
 };
 
 template <u32 GROUP>
-struct Int4Decoder : CodeDecoder<Range::FIVE_BITS, 128> {
+struct Int4Decoder : CodeDecoder<Range::FOUR_BITS, 128> {
   const u8* scales;
 
   TG_INLINE Int4Decoder(Matrix m, int row) : DecoderBase(m, row), scales(Int4<GROUP>::scale_at(m, row, 0)) {}
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const FloatVec scale = bf16_scales<GROUP>(scales, step, part);
-    return plain_nibbles(bytes_at(step), part, scale, -8.0f * scale);
+    return plain_nibbles<Range::FOUR_BITS>(bytes_at(step), part, scale, -8.0f * scale);
   }
 };
 
@@ -421,7 +425,7 @@ struct RowDecoder<NVFP4> : CodeDecoder<Range::FIVE_BITS, 128> {
 
   TG_INLINE Fragment fragment(u64 step, int part) const {
     const FloatVec scale = unit * load_e4m3s(scales + 16 * step + part * LANES);
-    return looked_up(e2m1_codes(), plain_nibbles(bytes_at(step), part, scale, -16.0f * scale));
+    return looked_up(e2m1_codes(), plain_nibbles<Range::FIVE_BITS>(bytes_at(step), part, scale, -16.0f * scale));
   }
 };
 

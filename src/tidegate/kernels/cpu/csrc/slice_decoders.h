@@ -95,26 +95,30 @@ struct SliceDecoder : LaneDecoders<Format> {
   }
 };
 
-// Most experts are Q4_K. Transposing its blocks while they are still packed takes fewer instructions than even its
-// RowDecoder does.
-template <>
-struct SliceDecoder<Q4_K> : LaneDecoders<Q4_K> {
-  using LaneDecoders::LaneDecoders;
+// Most experts are Q4_K or Q5_K. Transposing their blocks while they are still packed takes fewer instructions than
+// even their RowDecoders do.
+template <class Format>
+struct SubBlockDecoder : LaneDecoders<Format> {
+  using LaneDecoders<Format>::LaneDecoders;
   static constexpr int MIN_TOKENS = GEMV_TOKENS + 1;
 
   TG_NOINLINE void unpack(u64 step, Slice* __restrict slices) const {
     const auto words_at = [&](u64 byte) TG_LAMBDA {
-      return words_by_row([&](u32 lane) TG_LAMBDA { return rows[lane].bytes_at(step) + byte; });
+      return words_by_row([&](u32 lane) TG_LAMBDA { return this->rows[lane].bytes_at(step) + byte; });
     };
     unpack_scales(words_at(0).at, slices);
     TG_UNROLL
-    for (int quad = 0; quad < 8; ++quad) {
-      const Four<WordVec> words = words_at(16 + 16 * quad);
-      Slice* pair = slices + quad / 2 * 2;
+    for (int half = 0; half < 2; ++half) {
+      const Four<WordVec> fifth_bits = std::is_same_v<Format, Q5_K> ? words_at(16 + 16 * half) : Four<WordVec>{};
       TG_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        pair[0].codes[quad % 2 * 4 + i] = fields<4>(words.at[i], 0);
-        pair[1].codes[quad % 2 * 4 + i] = fields<4>(words.at[i], 4);
+      for (int pair = 0; pair < STEP_SLICES / 2; ++pair) {
+        const Four<WordVec> nibbles = words_at(Format::BLOCK_BYTES - 128 + 32 * pair + 16 * half);
+        TG_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const int slice = 2 * pair + i % 2, word = i / 2;
+          slices[slice].codes[4 * half + word] =
+              fields<4>(nibbles.at[word], 4 * (i % 2)) | fields<1>(fifth_bits.at[word], slice) << 4;
+        }
       }
     }
   }
@@ -134,6 +138,16 @@ struct SliceDecoder<Q4_K> : LaneDecoders<Q4_K> {
       slices[i].offset = -minimum * entry(1, i);
     }
   }
+};
+
+template <>
+struct SliceDecoder<Q4_K> : SubBlockDecoder<Q4_K> {
+  using SubBlockDecoder::SubBlockDecoder;
+};
+
+template <>
+struct SliceDecoder<Q5_K> : SubBlockDecoder<Q5_K> {
+  using SubBlockDecoder::SubBlockDecoder;
 };
 
 }  // namespace
