@@ -130,8 +130,7 @@ TG_NOINLINE void gemm_pass(Panel panel, const Input* inputs, float* const* outpu
       const auto decoders = tile_decoders(panel, first, std::make_integer_sequence<int, ROWS>{});
       FloatVec sums[ROWS][PASS_TOKENS] = {};
       for (u64 step = begin; step < end; ++step) {
-        TG_UNROLL
-        for (int line = 0; line < Panel::PREFETCHES; ++line) prefetcher.advance();
+        prefetcher.advance(Panel::PREFETCHES);
         TG_UNROLL
         for (int part = 0; part < PARTS; ++part) {
           Fragment fragments[ROWS];

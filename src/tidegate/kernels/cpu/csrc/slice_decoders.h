@@ -19,6 +19,8 @@ struct Slice {
 };
 
 constexpr int STEP_SLICES = 8;
+// While it works, `unpack` prefetches `prefetches` lines this many times.
+constexpr int UNPACK_BURSTS = 4;
 
 template <class Type, class... Types>
 constexpr bool IS_ONE_OF = (std::is_same_v<Type, Types> || ...);
@@ -62,9 +64,10 @@ struct SliceDecoder : LaneDecoders<Format> {
   static constexpr int MIN_TOKENS = 12;
   static constexpr int PARTS = RowDecoder<Format>::PARTS;
 
-  TG_NOINLINE void unpack(u64 step, Slice* __restrict slices) {
+  TG_NOINLINE void unpack(u64 step, Slice* __restrict slices, Prefetcher& __restrict prefetcher, int prefetches) {
     WordVec codes[LANES][4][PARTS], factors[LANES][PARTS];
     for (int lane = 0; lane < LANES; ++lane) {
+      if (lane % (LANES / UNPACK_BURSTS) == 0) prefetcher.advance(prefetches);
       this->rows[lane].prepare(step);
       TG_UNROLL
       for (int part = 0; part < PARTS; ++part) {
@@ -102,7 +105,7 @@ struct SubBlockDecoder : LaneDecoders<Format> {
   using LaneDecoders<Format>::LaneDecoders;
   static constexpr int MIN_TOKENS = GEMV_TOKENS + 1;
 
-  TG_NOINLINE void unpack(u64 step, Slice* __restrict slices) const {
+  TG_NOINLINE void unpack(u64 step, Slice* __restrict slices, Prefetcher& __restrict prefetcher, int prefetches) const {
     const auto words_at = [&](u64 byte) TG_LAMBDA {
       return words_by_row([&](u32 lane) TG_LAMBDA { return this->rows[lane].bytes_at(step) + byte; });
     };
@@ -112,6 +115,7 @@ struct SubBlockDecoder : LaneDecoders<Format> {
       const Four<WordVec> fifth_bits = std::is_same_v<Format, Q5_K> ? words_at(16 + 16 * half) : Four<WordVec>{};
       TG_UNROLL
       for (int pair = 0; pair < STEP_SLICES / 2; ++pair) {
+        if (pair % 2 == 0) prefetcher.advance(prefetches);
         const Four<WordVec> nibbles = words_at(Format::BLOCK_BYTES - 128 + 32 * pair + 16 * half);
         TG_UNROLL
         for (int i = 0; i < 8; ++i) {

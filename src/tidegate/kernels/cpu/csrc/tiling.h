@@ -27,9 +27,8 @@ struct Prefetcher {
   const u8* next;
   u64 stride;
 
-  TG_INLINE void advance() {
-    __builtin_prefetch(next, 0, 2);
-    next += stride;
+  TG_INLINE void advance(int lines) {
+    for (int line = 0; line < lines; ++line, next += stride) __builtin_prefetch(next, 0, 2);
   }
 };
 

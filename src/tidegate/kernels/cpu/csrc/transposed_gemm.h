@@ -26,7 +26,7 @@ TG_INLINE Vector repeat_lane(const Vector& vector, u64 lane) {
 // Adds the products of a panel and TOKENS tokens to their sums, and prefetches `prefetches` lines for each slice.
 template <Range RANGE, int TOKENS>
 TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* inputs, RowSums* __restrict sums,
-                               Prefetcher prefetcher, int prefetches) {
+                               Prefetcher& __restrict prefetcher, int prefetches) {
   const Q8Activations* x[TOKENS];
   RowSums tile[TOKENS];
   TG_UNROLL
@@ -37,7 +37,7 @@ TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* i
   }
 #pragma GCC unroll 1
   for (u64 slice = 0; slice < STEP_SLICES; ++slice) {
-    for (int line = 0; line < prefetches; ++line) prefetcher.advance();
+    prefetcher.advance(prefetches);
     const u64 part = 2 * slice / LANES, lane = 2 * slice % LANES;  // This is where the slice's first group is in `x`.
     // Sums that start as the bits of ROUNDER are floats already, and scaling them can take ROUNDER away again.
     Dots<RANGE> dots[TOKENS][PANEL_VECTORS];
@@ -89,8 +89,10 @@ TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_ro
   static_assert(CODE_PANEL_ROWS % ROWS == 0);
   const Matrix weights = matmul.weights;
   const int steps = weights.columns / Decoder::STEP_COLUMNS, passes = pieces(matmul.tokens, TILE_TOKENS);
-  // The passes over a panel prefetch as many bytes of the following rows as the panel was unpacked from.
-  const int slice_bytes = pieces(ROWS * Decoder::STEP_BYTES, passes * STEP_SLICES),
+  // A panel prefetches as many bytes of the following rows as it is unpacked from. Unpacking does as much of that as a
+  // pass, so that memory is never idle.
+  static_assert(PANEL_VECTORS * UNPACK_BURSTS == STEP_SLICES);
+  const int slice_bytes = pieces(ROWS * Decoder::STEP_BYTES, (passes + 1) * STEP_SLICES),
             prefetches = pieces(slice_bytes, 64);
   for (int start = first_row; start < end_row; start += ROWS) {
     Slices decoders[PANEL_VECTORS] = {{weights, start}, {weights, start + LANES}};
@@ -100,7 +102,7 @@ TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_ro
     __builtin_memset(sums, 0, matmul.tokens * sizeof(RowSums));
     for (int step = 0; step < steps; ++step) {
       SlicePanel panel;
-      for (int v = 0; v < PANEL_VECTORS; ++v) decoders[v].unpack(step, panel[v]);
+      for (int v = 0; v < PANEL_VECTORS; ++v) decoders[v].unpack(step, panel[v], prefetcher, prefetches);
       for (int pass = 0, token = 0; pass < passes; ++pass) {
         // The passes share the tokens evenly, because a tile with few of them waits for its own sums.
         const int count = (matmul.tokens - token) / (passes - pass);
@@ -109,7 +111,6 @@ TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_ro
           multiply_tile<Slices::RANGE, tokens()>(panel, step, matmul.inputs + token, sums + token, prefetcher,
                                                  prefetches);
         });
-        prefetcher.next += STEP_SLICES * prefetches * prefetcher.stride;
         token += count;
       }
     }
