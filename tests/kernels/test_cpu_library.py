@@ -86,9 +86,10 @@ def test_activations_that_are_all_at_their_limit_do_not_overflow(
 
 
 @every_format
-def test_activations_far_beyond_f16_lose_only_their_rounding(library: CpuLibrary, format: Format) -> None:
+@pytest.mark.parametrize("copies", [1, 5])
+def test_activations_far_beyond_f16_lose_only_their_rounding(library: CpuLibrary, format: Format, copies: int) -> None:
     data = random_matrix(format, 128, 512, seed=4)
-    x = normal(3, 512) * torch.tensor([[1e-12], [1e6], [1e12]])
+    x = (normal(3, 512) * torch.tensor([[1e-12], [1e6], [1e12]])).repeat(copies, 1)
     error = worst_row_error(linear(library, x, data, format, 128), x @ dequantize(data, format, 128, 512).T)
     assert error < (1e-5 if format in FLOAT_FORMATS else 8e-3)
 

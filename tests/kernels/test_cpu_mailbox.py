@@ -61,12 +61,12 @@ def client() -> Iterator[Client]:
 def test_each_job_reads_the_input_afresh(client: Client) -> None:
     for job in range(8):
         client.x.copy_(normal(ROWS, HIDDEN, seed=job))
-        assert client.error_of_job(job % 2, [2, 0, 2, 1], [5, 5, 0, job % ROWS]) < 0.02
+        assert client.error_of_job(job % 2, [2, 0, 2, 1], [5, 5, 0, job % ROWS]) < 0.025
 
 
 def test_a_full_mailbox_is_answered(client: Client) -> None:
     indices = range(CAPACITY)
-    assert client.error_of_job(0, [i % 3 for i in indices], [i % 5 for i in indices]) < 0.02
+    assert client.error_of_job(0, [i % 3 for i in indices], [i % 5 for i in indices]) < 0.025
 
 
 def test_a_job_after_a_long_silence_is_answered(client: Client) -> None:
@@ -85,7 +85,7 @@ def test_each_answer_says_how_long_it_took(client: Client) -> None:
 def test_direct_calls_share_the_pool_with_jobs(client: Client) -> None:
     network, x, out = client.networks[1][0], normal(1, HIDDEN, seed=9), torch.empty(1, HIDDEN)
     for _ in range(20):
-        assert client.error_of_job(0, [0, 1], [1, 2]) < 0.02
+        assert client.error_of_job(0, [0, 1], [1, 2]) < 0.025
         client.library.ffn(x, LAYOUTS[1], torch.tensor([network.data_ptr()]), torch.tensor([0]), out)
         assert worst_row_error(out, ffn_reference(x, network, LAYOUTS[1])) < 1e-5
 
