@@ -2,7 +2,7 @@
 // LANES rows at once, in the same steps of 256 columns as the format's RowDecoder.
 #pragma once
 
-#include <cstddef>
+#include <type_traits>
 #include <utility>
 
 #include "iq_row_decoders.h"
@@ -25,8 +25,8 @@ constexpr int UNPACK_BURSTS = 4;
 template <class Type, class... Types>
 constexpr bool IS_ONE_OF = (std::is_same_v<Type, Types> || ...);
 
-// A slice needs one scale for 32 weights, and the formats named here have two. Codes that need no offset were measured
-// to save too little by transposing.
+// A slice needs one scale for 32 weights, and the formats named here have two. Signed codes need no offset on AVX2, and
+// then save less than transposing costs.
 template <class Format>
 constexpr bool GAINS_BY_TRANSPOSING =
     !IS_ONE_OF<Format, Q2_K, Q3_K, Q6_K, IQ1_M, IQ2_XS, IQ2_S, NVFP4> && FragmentOf<Format>::HAS_OFFSET;

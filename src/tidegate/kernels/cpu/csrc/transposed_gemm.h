@@ -2,7 +2,7 @@
 // are broadcast to all the lanes. So 32 products are summed as integers before they are scaled, and nothing is added
 // across lanes. On AVX-512, 512 products take 11 vector operations, where fragments take 16.
 //
-// A panel is one step of PANEL_VECTORS * LANES rows. It stays in the L1 cache while all the tokens pass over it.
+// A panel is one step of PANEL_ROWS rows. It stays in the L1 cache while all the tokens pass over it.
 #pragma once
 
 #include "slice_decoders.h"
@@ -10,8 +10,10 @@
 namespace tg {
 namespace {
 
-// A tile keeps its integer sums in registers, and its float sums too if there are 32.
-constexpr int PANEL_VECTORS = 2, TILE_TOKENS = REGISTERS == 32 ? 6 : 4;
+constexpr int PANEL_VECTORS = 2, PANEL_ROWS = PANEL_VECTORS * LANES;
+static_assert(CODE_PANEL_ROWS % PANEL_ROWS == 0);
+// A tile's integer sums fit the registers. With 32 registers, so do its float sums.
+constexpr int TILE_TOKENS = REGISTERS == 32 ? 6 : 4;
 
 using SlicePanel = Slice[PANEL_VECTORS][STEP_SLICES];
 // These are one token's results so far, for the rows of a panel.
@@ -39,11 +41,14 @@ TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* i
   for (u64 slice = 0; slice < STEP_SLICES; ++slice) {
     prefetcher.advance(prefetches);
     const u64 part = 2 * slice / LANES, lane = 2 * slice % LANES;  // This is where the slice's first group is in `x`.
-    // Sums that start as the bits of ROUNDER are floats already, and scaling them can take ROUNDER away again.
+    // An integer that is added to the bits of ROUNDER makes a float that is larger by as much. So the sums need no
+    // conversion, and the operation that scales them also takes ROUNDER away.
     Dots<RANGE> dots[TOKENS][PANEL_VECTORS];
     TG_UNROLL
-    for (int i = 0; i < TOKENS * PANEL_VECTORS; ++i)
-      dots[i / PANEL_VECTORS][i % PANEL_VECTORS].sums = IntVec(splat(ROUNDER));
+    for (auto& token_dots : dots) {
+      TG_UNROLL
+      for (Dots<RANGE>& one : token_dots) one.sums = IntVec(splat(ROUNDER));
+    }
     TG_UNROLL
     for (int word = 0; word < 8; ++word) {
       TG_UNROLL
@@ -60,9 +65,9 @@ TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* i
       const FloatVec sum = repeat_lane(own.pairs, lane);
       TG_UNROLL
       for (int v = 0; v < PANEL_VECTORS; ++v) {
+        const FloatVec products = multiply_subtract(FloatVec(dots[token][v].whole()), scale, scaled_rounder);
         tile[token][v] += panel[v][slice].offset * sum;
-        tile[token][v] +=
-            panel[v][slice].scale * multiply_subtract(FloatVec(dots[token][v].whole()), scale, scaled_rounder);
+        tile[token][v] += panel[v][slice].scale * products;
       }
     }
   }
@@ -76,27 +81,24 @@ TG_NOINLINE void multiply_tile(const SlicePanel& panel, u64 step, const Input* i
 // Each token's results go to lines of their own, which are seldom in a cache.
 TG_INLINE void prefetch_outputs(float* const* outputs, int tokens, int first_row) {
   for (int token = 0; token < tokens; ++token) {
-    for (int row = 0; row < PANEL_VECTORS * LANES; row += 16)
-      __builtin_prefetch(outputs[token] + first_row + row, 1, 2);
+    for (int row = 0; row < PANEL_ROWS; row += 16) __builtin_prefetch(outputs[token] + first_row + row, 1, 2);
   }
 }
 
-// The rows must be whole steps.
+// The number of columns must be a multiple of 256.
 template <class Slices>
 TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_row) {
   using Decoder = typename Slices::Decoder;
-  constexpr int ROWS = PANEL_VECTORS * LANES;
-  static_assert(CODE_PANEL_ROWS % ROWS == 0);
   const Matrix weights = matmul.weights;
   const int steps = weights.columns / Decoder::STEP_COLUMNS, passes = pieces(matmul.tokens, TILE_TOKENS);
   // A panel prefetches as many bytes of the following rows as it is unpacked from. Unpacking does as much of that as a
   // pass, so that memory is never idle.
   static_assert(PANEL_VECTORS * UNPACK_BURSTS == STEP_SLICES);
-  const int slice_bytes = pieces(ROWS * Decoder::STEP_BYTES, (passes + 1) * STEP_SLICES),
-            prefetches = pieces(slice_bytes, 64);
-  for (int start = first_row; start < end_row; start += ROWS) {
+  const int slice_bytes = pieces(PANEL_ROWS * Decoder::STEP_BYTES, (passes + 1) * STEP_SLICES);
+  const int prefetches = pieces(slice_bytes, 64);
+  for (int start = first_row; start < end_row; start += PANEL_ROWS) {
     Slices decoders[PANEL_VECTORS] = {{weights, start}, {weights, start + LANES}};
-    Prefetcher prefetcher = {weights.data + (start + ROWS) * Decoder::row_bytes(weights),
+    Prefetcher prefetcher = {weights.data + (start + PANEL_ROWS) * Decoder::row_bytes(weights),
                              u64(pieces(slice_bytes, prefetches))};
     RowSums sums[BATCH_TOKENS];
     __builtin_memset(sums, 0, matmul.tokens * sizeof(RowSums));
@@ -117,7 +119,7 @@ TG_NOINLINE void transposed_gemm(const Matmul& matmul, int first_row, int end_ro
     for (int token = 0; token < matmul.tokens; ++token) {
       // A copy of constant size is a few vector stores, and any other is a slow loop.
       float* out = matmul.outputs[token] + start;
-      if (start + ROWS <= end_row) {
+      if (start + PANEL_ROWS <= end_row) {
         __builtin_memcpy(out, sums[token], sizeof(RowSums));
       } else {
         __builtin_memcpy(out, sums[token], (end_row - start) * sizeof(float));
