@@ -10,7 +10,7 @@ namespace tg {
 // Scratch memory is sized in columns rounded up to this, and aligned to a cache line.
 constexpr int COLUMN_PADDING = 256;
 // Every format of codes multiplies so few tokens row by row, so their tasks need not be whole panels.
-constexpr int GEMV_TOKENS = 3;
+constexpr int GEMV_TOKENS = 4;
 // A task of so many rows is whole panels on every instruction set.
 constexpr int CODE_PANEL_ROWS = 32, FLOAT_PANEL_ROWS = 24;
 // This many tokens hide the cost of unpacking a panel. More become further matmuls, which other threads can take.
