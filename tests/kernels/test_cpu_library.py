@@ -9,6 +9,7 @@ from torch import Tensor
 from tests.support.cpu_support import (  # noqa: F401
     FLOAT_FORMATS,
     each_library,
+    exact_in_8_bits,
     ffn_reference,
     normal,
     worst_row_error,
@@ -29,13 +30,6 @@ LAYOUTS = [
     FfnLayout(256, 96, Format.BF16, Format.IQ2_XS, Format.Q8_0),
     FfnLayout(256, 384, Format.NVFP4, Format.INT4_G128, Format.FP8_BLOCK),
 ]
-
-
-def exact_in_8_bits(tokens: int, columns: int) -> Tensor:
-    """Returns activations that quantizing leaves unchanged, so that a matmul can be checked to fp32's precision."""
-    blocks = normal(tokens, columns, seed=tokens).split(32, dim=-1)
-    steps = [block.abs().amax(dim=-1, keepdim=True) / 127 for block in blocks]
-    return torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=-1)
 
 
 def linear(library: CpuLibrary, x: Tensor, data: Tensor, format: Format, rows: int) -> Tensor:

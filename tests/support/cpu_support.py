@@ -31,9 +31,9 @@ def normal(*shape: int, seed: int = 0) -> Tensor:
 
 def exact_in_8_bits(tokens: int, columns: int) -> Tensor:
     """Returns activations that quantizing leaves unchanged, so that a matmul can be checked to fp32's precision."""
-    groups = normal(tokens, columns // 16, 16, seed=tokens)
-    step = groups.abs().amax(dim=-1, keepdim=True) / 127
-    return ((groups / step).round() * step).view(tokens, columns)
+    blocks = normal(tokens, columns, seed=tokens).split(32, dim=-1)
+    steps = [block.abs().amax(dim=-1, keepdim=True) / 127 for block in blocks]
+    return torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=-1)
 
 
 def ffn_reference(x: Tensor, network: Tensor, layout: FfnLayout) -> Tensor:

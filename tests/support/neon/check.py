@@ -13,8 +13,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from tests.kernels.test_cpu_library import exact_in_8_bits
-from tests.support.cpu_support import ffn_reference, filled_layer, normal, rows_of, worst_row_error
+from tests.support.cpu_support import exact_in_8_bits, ffn_reference, filled_layer, normal, rows_of, worst_row_error
 from tests.support.weights import random_ffn, random_matrix
 from tidegate.kernels.cpu.library import column_multiple
 from tidegate.kernels.layout import FfnLayout, KvLayout, KvType

@@ -43,7 +43,7 @@ _PLANE_COLUMNS = {
 class CpuLibrary:
     """Runs kernels on a pool of `threads` threads, of which the caller is one. Concurrent calls run one at a time.
 
-    For weights that are integer codes, the activations are quantized to 8 bits in groups of 16; for other weights they
+    For weights that are integer codes, the activations are quantized to 8 bits in groups of 32; for other weights they
     stay in fp32. A method with no description does what the one of the same name in `reference.py` does.
     """
 
