@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -17,11 +18,13 @@ from tests.support.tiny import reference_logits, write_laguna
 from tests.support.tiny_drafter import write_drafter
 from tidegate.checkpoint.drafter import with_drafter
 from tidegate.checkpoint.open import read_model
+from tidegate.checkpoint.transforms.eight_bit import drafter_in_eight_bits
 from tidegate.engine import output_processor
 from tidegate.engine.messages import Constraints, Drafted, Finish, Prefilled, Request, Sampling, Token
 from tidegate.engine.speculative.draft_length import DraftLengthTuner
 from tidegate.engine.speculative.ngram import Search
 from tidegate.kernels.layout import KvType
+from tidegate.planning import planner
 from tidegate.planning.footprint import Footprint
 from tidegate.planning.plan import Machine, MemoryConfig
 from tidegate.planning.planner import make_plan
@@ -197,6 +200,25 @@ def test_a_gpu_holds_a_drafter_in_eight_bits_unless_told_not_to(laguna, random_d
     assert as_stored == footprint
     assert converted.drafter_bytes < 0.6 * footprint.drafter_bytes
     assert converted.model.layers == footprint.model.layers
+
+
+@pytest.mark.parametrize("writer_converts", [False, True])
+def test_stored_conversations_open_with_the_drafter_in_either_width(
+    laguna, random_drafter, tmp_path, monkeypatch, writer_converts
+):
+    def cached_tokens(converts):
+        def plan_for(footprint, *arguments):
+            model = drafter_in_eight_bits(footprint.model) if converts else footprint.model
+            return make_plan(replace(footprint, model=model), *arguments)
+
+        monkeypatch.setattr(planner, "make_plan", plan_for)
+        engine = engine_for(laguna, draft=random_drafter, cache_dir=tmp_path)
+        events = events_of(engine, [Request(1, prompt_of(150), 1)])
+        engine.close()
+        return events[0].cached
+
+    assert cached_tokens(writer_converts) == 0
+    assert cached_tokens(not writer_converts) >= 128
 
 
 def test_look_up_prefers_the_longest_match_and_then_the_latest():

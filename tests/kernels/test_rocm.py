@@ -16,6 +16,7 @@ from tests.support.emulator import EmulatedGpu
 from tests.support.engines import prompt_of, replies, worst_error
 from tests.support.gpu_helpers import ROUTERS, assert_close
 from tests.support.refusals import refused
+from tests.support.tiny_drafter import write_drafter
 from tests.support.weights import random_ffn, random_matrix
 from tidegate.engine.backends.choose import choose_backend
 from tidegate.engine.backends.rocm import RocmBackend
@@ -142,6 +143,12 @@ def test_other_formats_and_experts_that_do_not_fit_are_refused(tmp_path):
         engine_on(InterpretedGpu(), tiny.write_laguna_gguf(tmp_path / "model.gguf", num_hidden_layers=2))
     with refused("keeps all its experts"):
         engine_on(InterpretedGpu(), tiny.write_laguna(tmp_path, num_hidden_layers=2), expert_cache_percent=50)
+
+
+def test_a_drafter_stays_in_a_format_that_has_a_kernel(gpu, tmp_path):
+    model = tiny.write_laguna(tmp_path / "model", num_hidden_layers=3)
+    engine = engine_on(gpu, model, draft=str(write_drafter(tmp_path / "drafter", model)))
+    assert engine.plan.footprint.model.drafter.fc.format is Format.BF16
 
 
 def test_rocm_chooses_this_back_end(monkeypatch):

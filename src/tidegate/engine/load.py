@@ -7,6 +7,7 @@ import torch
 from tidegate.checkpoint.drafter import locate_drafter, with_drafter
 from tidegate.checkpoint.open import read_model
 from tidegate.checkpoint.stored import StoredModel
+from tidegate.checkpoint.transforms.eight_bit import drafter_in_eight_bits
 from tidegate.engine.backends.base import Backend
 from tidegate.engine.backends.choose import choose_backend
 from tidegate.engine.engine import Engine
@@ -35,6 +36,7 @@ from tidegate.memory.pool import SlabPool
 from tidegate.memory.weight_loader import WeightLoader
 from tidegate.models.loading import build_decoder, build_drafter
 from tidegate.moe.offload.host_store import ExpertStore
+from tidegate.planning.footprint import Footprint
 from tidegate.planning.plan import Plan
 from tidegate.planning.planner import make_plan
 from tidegate.planning.summary import describe
@@ -93,8 +95,7 @@ def build_engine(
     slabs = SlabPool(plan.slab_bytes, plan.kv_slabs, plan.workspace_slabs)
     experts = backend.experts(plan, store, slabs, pool, announce)
     pages = PagePool(device, plan, slabs, pool, host_pool, disk_cache, sync_experts=experts.sync_with_pool)
-    variants = filter(None, (stored, plan.unconverted))
-    fingerprints = [variant.fingerprint() + settings.kv_type.value.encode() for variant in variants]
+    fingerprints = _fingerprints(stored, footprint)
     runner = Runner(settings, rank, device, backend.ops, model, drafter, experts, plan, slabs, pool)
     return Engine(
         plan,
@@ -117,6 +118,15 @@ def build_engine(
 def _read_checkpoint(settings: Settings) -> StoredModel:
     model = read_model(settings.model)
     return with_drafter(model, locate_drafter(settings.dflash, settings.model)) if settings.dflash else model
+
+
+def _fingerprints(loaded: StoredModel, unconverted: Footprint) -> list[bytes]:
+    """Returns the loaded model's fingerprint, and then the others whose cached pages it may use.
+
+    Those are of the model before the plan converted it, with its drafter in either width, which changes no reply.
+    """
+    variants = loaded, unconverted.model, drafter_in_eight_bits(unconverted.model)
+    return list(dict.fromkeys(variant.fingerprint() + unconverted.kv_type.value.encode() for variant in variants))
 
 
 def _cache_manager(plan: Plan, pages: PagePool, fingerprints: list[bytes]) -> KvCacheManager:

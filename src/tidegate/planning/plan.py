@@ -25,6 +25,7 @@ class Machine:
     host_bytes: int
     gpu_bytes: int | None
     is_unified: bool = False  # The GPU uses the host's RAM, so there is one budget and one copy of each weight.
+    is_amd: bool = False  # `rocm_limits.py` says what such a GPU cannot run.
 
     @property
     def has_one_memory(self) -> bool:

@@ -33,10 +33,12 @@ def make_plan(footprint: Footprint, machine: Machine, memory_config: MemoryConfi
     A drafter is converted on a GPU, which halves what each draft reads and changes no reply. BF16 experts are converted
     if that ends the reads from the file, which cost far more speed than the rounding costs quality.
     """
-    if machine.gpu_bytes is not None and memory_config.may_convert_weights:
+    if machine.is_amd or not memory_config.may_convert_weights:  # An AMD GPU has no kernel for Q8_0.
+        return _make_plan(footprint, machine, memory_config)
+    if machine.gpu_bytes is not None:
         footprint = replace(footprint, model=drafter_in_eight_bits(footprint.model))
     plan = _make_plan(footprint, machine, memory_config)
-    if plan.disk_experts and memory_config.may_convert_weights and has_sixteen_bit_experts(footprint.model):
+    if plan.disk_experts and has_sixteen_bit_experts(footprint.model):
         with suppress(TidegateError):  # converted experts cannot be read from the file, so they fit or are refused
             converted = _make_plan(
                 replace(footprint, model=experts_in_eight_bits(footprint.model)), machine, memory_config

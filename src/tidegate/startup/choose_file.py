@@ -60,7 +60,7 @@ def choose_file(files: Sequence[CatalogueFile], settings: Settings, hardware: Ha
             candidates.append(_candidate(file, rank, settings, hardware))
         except TidegateError as error:
             # An AMD GPU has no kernels for the smallest files, which would hide why the others are refused.
-            if not (hardware.is_amd and refusal):
+            if not (hardware.machine.is_amd and refusal):
                 refusal = f"; for {file.name}, {error}"
     if not candidates:
         raise TidegateError(f"no file of this model can run here{refusal or '; none comes with a drafter'}")

@@ -52,7 +52,6 @@ class Hardware:
     has_preset: bool  # Without one, the speeds that the user did not give are those of a typical desktop.
     is_this_machine: bool
     ranks_on_node: int
-    is_amd: bool
 
     def rank_settings(self, settings: Settings) -> Settings:
         """Returns the settings that each rank would plan with."""
@@ -82,7 +81,8 @@ def find_hardware(settings: Settings, given: HardwareOverrides, host_bytes: int 
         host_bytes = _default_host_bytes(named_preset, on_node)
     if gpu := _find_gpu(settings, given, named_preset, on_node):
         free = None if gpu.free_bytes is None else gpu.free_bytes - gpu.ranks * DRIVER_BYTES
-        node, preset = settings.machine(host_bytes, free), gpu.preset
+        preset = gpu.preset
+        node = replace(settings.machine(host_bytes, free), is_amd=bool(preset and preset.family == "amd"))
     else:
         node, preset = Machine(settings.host_bytes(host_bytes), None), named_preset
     speeds = preset.speeds if preset else TYPICAL_DESKTOP
@@ -95,7 +95,6 @@ def find_hardware(settings: Settings, given: HardwareOverrides, host_bytes: int 
         has_preset=bool(gpu and preset),
         is_this_machine=not (given.hardware or given.vram_gib),
         ranks_on_node=on_node,
-        is_amd=bool(gpu and preset and preset.family == "amd"),
     )
 
 
@@ -115,7 +114,7 @@ def plan_for(model: StoredModel, settings: Settings, hardware: Hardware) -> Plan
     """Returns the plan that `serve` would make on `hardware`, or raises its refusal."""
     settings = hardware.rank_settings(settings)
     footprint, memory_config = settings.footprint(model), settings.memory_config()
-    if hardware.is_amd:
+    if hardware.machine.is_amd:
         check_rocm_limits(footprint, hardware.machine, memory_config)
     return make_plan(footprint, hardware.machine, memory_config)
 

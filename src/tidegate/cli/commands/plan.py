@@ -73,7 +73,7 @@ def _describe_plan(plan: Plan, settings: Settings, hardware: Hardware, depth: in
     if (depth := depth or min(DEFAULT_DEPTH, plan.context)) > plan.context:
         raise TidegateError(f"--depth is beyond the context of {plan.context:,} tokens; lower it, or raise -c")
     streams = max_concurrent_sequences(plan, depth) * split.data
-    longest = (longest_resident_context if hardware.is_amd else longest_context)(footprint, machine, memory_config)
+    longest = (longest_resident_context if machine.is_amd else longest_context)(footprint, machine, memory_config)
     lines = [
         *([_describe_ranks(split, hardware)] if split.ranks > 1 else []),
         *describe(plan, f"{hardware.title}: {_describe_free_memory(machine)}"),

@@ -1,6 +1,7 @@
 """The `Backend` of an AMD GPU, on which every expert is resident."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -21,7 +22,7 @@ class RocmBackend:
         self._settings, self.device, self.ops = settings, gpu, RocmKernels(gpu)
 
     def machine_for(self, footprint: Footprint) -> Machine:
-        machine = self._settings.machine(HostMemory().available_bytes(), self.device.free_bytes())
+        machine = replace(self._settings.machine(HostMemory().available_bytes(), self.device.free_bytes()), is_amd=True)
         check_rocm_limits(footprint, machine, self._settings.memory_config())
         return machine
 
