@@ -117,7 +117,8 @@ def launch_everything(gpu):
     ops.routed_ffn(layout, many_tiles, ops.routed_buffers(ops.activations(1, HIDDEN), layout, TOP_K, GEMV_TILE))
     choices = ResidentChoices(any_tensor, 0, layout.nbytes)
     ops.routed_ffn(layout, choices, ops.routed_buffers(ops.activations(1, HIDDEN), layout, TOP_K, GEMV_TILE))
-    ops.linear(ops.activations(32, 12288), [Matrix(any_tensor, Format.Q8_0, HIDDEN, 12288)])  # stages the most bytes
+    for format in (Format.Q8_0, Format.Q8_PLANES):  # The first stages the most bytes, and the second has most warps.
+        ops.linear(ops.activations(32, 12288), [Matrix(any_tensor, format, HIDDEN, 12288)])
     dense_layout = FfnLayout(HIDDEN, WIDTH, *[Format.Q8_PLANES] * 3)
     for rows in (1, 16, 32, 80):
         x = ops.activations(rows, HIDDEN)
