@@ -26,7 +26,7 @@ from tidegate.engine.speculative.ngram import Search
 from tidegate.kernels.layout import KvType
 from tidegate.planning import planner
 from tidegate.planning.footprint import Footprint
-from tidegate.planning.plan import Machine, MemoryConfig
+from tidegate.planning.plan import HOST_RESERVE, Machine, MemoryConfig
 from tidegate.planning.planner import make_plan
 
 
@@ -200,6 +200,19 @@ def test_a_gpu_holds_a_drafter_in_eight_bits_unless_told_not_to(laguna, random_d
     assert as_stored == footprint
     assert converted.drafter_bytes < 0.6 * footprint.drafter_bytes
     assert converted.model.layers == footprint.model.layers
+
+
+def test_the_cpu_converts_a_drafter_only_where_it_would_push_experts_to_disk(laguna, random_drafter):
+    footprint = Footprint(with_drafter(read_model(laguna), Path(random_drafter)), KvType.BF16)
+    roomy = make_plan(footprint, Machine(2**35, None), MemoryConfig(64, 1))
+    assert roomy.footprint == footprint
+    ram, tight = HOST_RESERVE + roomy.device_bytes, roomy
+    while tight.footprint == footprint and not tight.disk_experts:
+        ram -= footprint.drafter_bytes // 4
+        tight = make_plan(footprint, Machine(ram, None), MemoryConfig(64, 1))
+    assert tight.footprint.drafter_bytes < 0.6 * footprint.drafter_bytes
+    assert tight.footprint.model.layers == footprint.model.layers
+    assert not tight.disk_experts
 
 
 @pytest.mark.parametrize("writer_converts", [False, True])

@@ -114,7 +114,7 @@ class Settings:
     eight_bit: bool | None = setting(
         None,
         "quantize BF16 weights to Q8_0 while loading, which is faster and slightly less exact",
-        default_help="only a drafter on an NVIDIA GPU, and experts that would otherwise be read from disk",
+        default_help="only a drafter on an NVIDIA GPU, and what keeps experts from being read from disk",
     )
     draft: str | None = setting(
         None,

@@ -30,12 +30,13 @@ USEFUL_CHUNK = 2048  # Without -c, a GPU gives up some context for chunks of thi
 def make_plan(footprint: Footprint, machine: Machine, memory_config: MemoryConfig) -> Plan:
     """Returns the plan for this machine. It may convert weights to 8 bits, so load the model in the plan's footprint.
 
-    A drafter is converted on a GPU, which halves what each draft reads and changes no reply. BF16 experts are converted
-    if that ends the reads from the file, which cost far more speed than the rounding costs quality.
+    A drafter is converted on a GPU, or where it would push experts to disk. That halves it, and changes no reply.
+    BF16 experts are converted if that ends the reads from disk, which cost far more speed than rounding costs quality.
     """
     if machine.is_amd or not memory_config.may_convert_weights:  # An AMD GPU has no kernel for Q8_0.
         return _make_plan(footprint, machine, memory_config)
-    if machine.gpu_bytes is not None:
+    is_gpu = machine.gpu_bytes is not None
+    if footprint.model.drafter and (is_gpu or _make_plan(footprint, machine, memory_config).disk_experts):
         footprint = replace(footprint, model=drafter_in_eight_bits(footprint.model))
     plan = _make_plan(footprint, machine, memory_config)
     if plan.disk_experts and has_sixteen_bit_experts(footprint.model):
