@@ -81,6 +81,13 @@ int Library::ffn(const float* x, int tokens, const FfnLayout& layout, Assignment
   return networks;
 }
 
+void Library::reserve_for_ffn(int tokens, const FfnLayout& layout) {
+  const std::lock_guard lock(call_mutex_);
+  quantized_x_.reserve<u8>(u64(tokens) * quantized_bytes(layout.hidden));
+  inner_.reserve<float>(u64(MAX_ASSIGNMENTS_AT_ONCE) * 2 * layout.width);
+  quantized_inner_.reserve<u8>(u64(MAX_ASSIGNMENTS_AT_ONCE) * quantized_bytes(layout.width));
+}
+
 // Fills `order_` and `batches_`, and returns the number of distinct networks.
 int Library::sort_into_batches(Assignments assignments) {
   order_.resize(assignments.count);

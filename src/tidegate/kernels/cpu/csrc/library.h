@@ -25,6 +25,8 @@ class Library {
   void to_floats(const u16* bf16, int rows, int columns, float* out);
   // Returns the number of distinct networks.
   int ffn(const float* x, int tokens, const FfnLayout& layout, Assignments assignments, float* out);
+  // Allocates now the scratch memory that `ffn` would need for so many tokens.
+  void reserve_for_ffn(int tokens, const FfnLayout& layout);
 
   // These are in attention.cpp.
   void rope_and_cache(const Projections& x, const Rotation& rotation, const BatchRows& rows, const Pages& pages,

@@ -17,8 +17,12 @@ constexpr auto IDLE_POLL_INTERVAL = std::chrono::milliseconds(1);
 MailboxServer::MailboxServer(Library& library, Buffers buffers, std::vector<FfnLayout> layouts)
     : library_(library),
       buffers_(buffers),
-      layouts_(std::move(layouts)),
-      thread_(&MailboxServer::poll, this) {}
+      layouts_(std::move(layouts)) {
+  // A buffer that grew during a prompt would stall it for tens of milliseconds each time, in page faults.
+  x_f32_.reserve<float>(u64(buffers_.rows) * layouts_.front().hidden);
+  for (const FfnLayout& layout : layouts_) library_.reserve_for_ffn(buffers_.rows, layout);
+  thread_ = std::thread(&MailboxServer::poll, this);
+}
 
 MailboxServer::~MailboxServer() {
   stopping_ = true;
@@ -85,7 +89,7 @@ void MailboxServer::compute(int count) {
     if (u64(token) >= u64(buffers_.rows)) throw std::out_of_range("a job names a row beyond its input");
     rows = std::max(rows, int(token) + 1);
   }
-  float* x = x_f32_.reserve<float>(u64(rows) * layout.hidden);
+  float* x = x_f32_.data<float>();
   library_.to_floats(buffers_.x, rows, layout.hidden, x);
   library_.ffn(x, rows, layout, {count, mailbox.addresses, ids_.data()}, buffers_.out);
   mailbox.nanoseconds = std::min<i64>((Clock::now() - start) / std::chrono::nanoseconds(1), ~0u);
