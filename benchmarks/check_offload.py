@@ -12,14 +12,17 @@ import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from tidegate.engine.engine import Engine
 from tidegate.engine.load import load_engine
-from tidegate.engine.messages import Request, Sampling, Token
+from tidegate.engine.messages import Failed, Request, Sampling, Token
 from tidegate.engine.settings import Settings
+from tidegate.kernels.cuda.dispatch import Dispatched
+from tidegate.kernels.cuda.kernels import RoutedBuffers
 from tidegate.moe.gpu_experts import GpuExperts
 from tidegate.moe.offload.prefill_stream import PrefillStream
 
@@ -27,6 +30,7 @@ TOLERANCE = 0.03  # nats, for the median step
 # These lengths take a small graph, two large ones, fetching on demand without a graph, and streaming in two chunks.
 PROMPTS = [8] * 3 + [64] * 2 + [400] * 2 + [900] * 2 + [9000]
 STEPS = 12
+FIRST_TOKEN = 1000  # The prompts avoid the special tokens below this one.
 
 Replies = list[list[Token]]
 
@@ -34,10 +38,14 @@ Replies = list[list[Token]]
 def replies_of(engine: Engine) -> Replies:
     replies: Replies = [[] for _ in PROMPTS]
     for number, length in enumerate(PROMPTS):
-        prompt = [1000 + (7001 * number + i) % (engine.vocab - 1000) for i in range(length)]
+        prompt = [FIRST_TOKEN + (7001 * number + i) % (engine.vocab - FIRST_TOKEN) for i in range(length)]
         engine.submit(Request(number, prompt, STEPS, Sampling(temperature=0), logprobs=20, is_cacheable=False))
         while engine.busy:
-            replies[number] += [event for event in engine.step() if isinstance(event, Token)]
+            for event in engine.step():
+                if isinstance(event, Failed):
+                    raise SystemExit(f"the prompt of {length} tokens failed: {event}")
+                if isinstance(event, Token):
+                    replies[number].append(event)
     return replies
 
 
@@ -51,28 +59,31 @@ def run_resident(model: Path) -> Replies:
     return replies_of(engine)
 
 
-def run_offloaded(model: Path, vram_gib: float) -> tuple[Replies, Replies]:
-    """Returns the replies with offloading, and then the replies with the cache misses dropped."""
-    engine = load(model, 262144, torch.cuda.mem_get_info()[0] // 2**20 - int(vram_gib * 1024) + 1024)
-    assert engine.plan.streams_experts, "the model fits in that much VRAM"
-    offloaded = replies_of(engine)
+def replies_without_misses(engine: Engine) -> Replies:
+    """Returns the replies with zeros for the outputs of the experts that miss the cache. The engine is then closed."""
+    dispatch = GpuExperts._dispatch
+
+    def dispatch_into_zeros(experts: GpuExperts, *arguments: Any) -> tuple[Dispatched, RoutedBuffers]:
+        work, buffers = dispatch(experts, *arguments)
+        buffers.outputs.zero_()
+        return work, buffers
 
     def only_hits(experts: GpuExperts, layer: int, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         work, buffers = experts._dispatch(layer, x, ids)
-        buffers.outputs.zero_()
         experts._ops.routed_ffn(experts._store.layouts[layer], work.hits, buffers)
         return buffers.outputs
 
     kept_alive = dict(engine.runner._model_graphs._graphs)  # the graphs' shared pool must not lose its last one
     engine.runner._model_graphs._graphs.clear()
     with (
+        patch.object(GpuExperts, "_dispatch", dispatch_into_zeros),
         patch.object(GpuExperts, "_cached", only_hits),
         patch.object(PrefillStream, "compute", lambda *arguments: None),
     ):
-        dropped = replies_of(engine)
+        replies = replies_of(engine)
     engine.close()
     kept_alive.clear()
-    return offloaded, dropped
+    return replies
 
 
 def step_error(expected: Token, actual: Token) -> float:
@@ -103,8 +114,12 @@ def main() -> int:
     options = parser.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         resident = process.submit(run_resident, options.model).result()
-    offloaded, dropped = (median_errors(resident, run) for run in run_offloaded(options.model, options.vram_gib))
+    held_back_mib = torch.cuda.mem_get_info()[0] // 2**20 - int(options.vram_gib * 1024)
+    engine = load(options.model, 262144, held_back_mib + 1024)
+    assert engine.plan.streams_experts, "the model fits in that much VRAM"
+    offloaded = median_errors(resident, replies_of(engine))
     print(f"offloaded:      prefill {offloaded[0]:.4f}, decode {offloaded[1]:.4f} (must be under {TOLERANCE})")
+    dropped = median_errors(resident, replies_without_misses(engine))
     print(f"misses dropped: prefill {dropped[0]:.4f}, decode {dropped[1]:.4f} (must be over {TOLERANCE})")
     return 0 if max(offloaded) < TOLERANCE < min(dropped) else 1
 
