@@ -125,7 +125,11 @@ def _fingerprints(loaded: StoredModel, unconverted: Footprint) -> list[bytes]:
 
     Those are of the model before the plan converted it, with its drafter in either width, which changes no reply.
     """
-    variants = loaded, unconverted.model, drafter_in_eight_bits(unconverted.model)
+    variants = [loaded]
+    if unconverted.model is not loaded:
+        variants.append(unconverted.model)
+    if loaded.drafter:
+        variants.append(drafter_in_eight_bits(unconverted.model))
     return list(dict.fromkeys(variant.fingerprint() + unconverted.kv_type.value.encode() for variant in variants))
 
 
