@@ -1,5 +1,6 @@
 """Available memory, and what is done as it runs out. No test takes any."""
 
+import mmap
 import sys
 from pathlib import Path
 
@@ -79,10 +80,12 @@ def test_releasing_memory_frees_idle_pages_and_spares_a_running_request(tmp_path
     engine, prompt = engine_for(write_chat_model(tmp_path)), prompt_of(300)
     (expected,) = replies(engine, [prompt], 4)
     assert engine.pages.device_bytes
-    written = engine.pages._pool.count_nonzero()
+    slabs = engine.pages._slabs
+    kv_slabs = engine.pages._pool[: slabs.kv_bytes].view(-1, slabs.slab_bytes).fill_(7)
     engine.release_memory()
     assert engine.pages.device_bytes == 0
-    assert engine.pages._pool.count_nonzero() < written / 20  # discarded memory reads as zeros
+    # Discarded memory reads as zeros. A slab keeps the memory pages at its ends, which it shares with its neighbours.
+    assert not kv_slabs[:, mmap.PAGESIZE : -mmap.PAGESIZE].any()
 
     step = engine.step
     engine.step = lambda: engine.release_memory() or step()
