@@ -1,10 +1,9 @@
 """Chooses how many sequences may run at once, when the user has not."""
 
-from dataclasses import replace
-
+from tidegate.planning.fit import with_sequences
 from tidegate.planning.footprint import pages_for
-from tidegate.planning.plan import Plan
-from tidegate.planning.slabs import ceil_div, kv_slabs_for
+from tidegate.planning.plan import MemoryConfig, Plan
+from tidegate.planning.slabs import kv_slabs_for
 
 LARGER_DEFAULTS = 256, 128, 64
 SHORT_REQUEST_TOKENS = 256  # The limit should not hold back even such requests. Longer ones wait for KV pages instead.
@@ -12,17 +11,16 @@ SHORT_REQUEST_TOKENS = 256  # The limit should not hold back even such requests.
 MAX_SHARE_OF_EXPERT_CACHE = 0.01
 
 
-def with_default_sequences(plan: Plan) -> Plan:
-    """Raises the plan's limit as far as its KV cache holds short requests. Their buffers come out of the pool.
+def with_default_sequences(plan: Plan, memory_config: MemoryConfig) -> Plan:
+    """Raises the plan's limit as far as the KV cache can hold short requests. Only the pool's size changes with it.
 
     So the default never costs context, or a resident expert. The CPU keeps the lowest, since it is bound by arithmetic.
     """
     if plan.machine.gpu_bytes is None:
         return plan
     for count in LARGER_DEFAULTS:
-        larger = replace(plan, max_sequences=count)
+        larger = with_sequences(plan, memory_config, count)
         added_bytes = larger.batch_bytes - plan.batch_bytes
-        larger = replace(larger, kv_slabs=plan.kv_slabs - ceil_div(added_bytes, plan.slab_bytes))
         starves_experts = plan.streams_experts and added_bytes > MAX_SHARE_OF_EXPERT_CACHE * plan.pool_bytes
         if _has_room(larger) and not starves_experts:
             return larger

@@ -63,6 +63,19 @@ def fit(
     return _offload_to_ram(_with_prefill_ring(minimal), device, memory_config)
 
 
+def with_sequences(plan: Plan, memory_config: MemoryConfig, sequences: int) -> Plan:
+    """Resizes only the pool for a larger batch. It may shrink, to pay for the sequences' buffers, or grow for their KV.
+
+    On unified memory it never grows, since the rest of the machine can use what the plan leaves.
+    """
+    larger = replace(plan, max_sequences=sequences)
+    if plan.machine.is_unified:
+        added_slabs = ceil_div(larger.batch_bytes - plan.batch_bytes, plan.slab_bytes)
+        return replace(larger, kv_slabs=plan.kv_slabs - added_slabs)
+    vram = _device_budget(plan.footprint, plan.machine, memory_config)
+    return _grow_pool(larger, vram.minus(plan.footprint.non_expert_bytes + larger.batch_bytes))
+
+
 def _host_budget(machine: Machine, memory_config: MemoryConfig) -> _Budget:
     return _Budget("RAM", machine.host_bytes, machine.host_bytes - memory_config.host_reserve)
 

@@ -57,7 +57,7 @@ def _make_plan(footprint: Footprint, machine: Machine, memory_config: MemoryConf
     if not memory_config.context and machine.gpu_bytes is not None and plan.chunk_tokens < USEFUL_CHUNK:
         plan = _trade_context_for_chunk(plan, memory_config)
     if memory_config.max_sequences is None:
-        plan = with_default_sequences(plan)
+        plan = with_default_sequences(plan, memory_config)
     return _with_host_kv_cache(plan, memory_config)
 
 
