@@ -52,7 +52,7 @@ def test_linear_matches_reference(library: CpuLibrary, format: Format) -> None:
     for rows, columns in [(131, 768), (29, 3 * column_multiple(format)), (50, 256 + column_multiple(format))]:
         data = random_matrix(format, rows, columns, seed=3)
         weights = dequantize(data, format, rows, columns)
-        for tokens in (1, 2, 3, 4, 5, 8, 10, 11, 12, 17):
+        for tokens in (1, 2, 3, 4, 5, 7, 8, 10, 11, 12, 17):
             x = exact_in_8_bits(tokens, columns)
             error = worst_row_error(linear(library, x, data, format, rows), x @ weights.T)
             assert error < 5e-5, (rows, columns, tokens)

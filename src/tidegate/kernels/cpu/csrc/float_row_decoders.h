@@ -37,7 +37,7 @@ struct RowDecoder<BF16> : FloatDecoder<BF16, 2> {
 // This leaves the scale apart, so that it multiplies a sum of products and not each weight.
 template <class Format>
 struct StoredFp8Decoder : DecoderBase<ScaledFragment, 64, 64> {
-  static constexpr int MAX_TOKENS = 8;
+  static constexpr int MAX_TOKENS = LANES == 8 ? 4 : 8;  // On AVX2, a second pass costs more than unpacking.
 
   Matrix matrix;
   int row;

@@ -25,11 +25,11 @@ constexpr int UNPACK_BURSTS = 4;
 template <class Type, class... Types>
 constexpr bool IS_ONE_OF = (std::is_same_v<Type, Types> || ...);
 
-// A slice needs one scale for 32 weights, and the formats named here have two. Signed codes need no offset on AVX2, and
-// then save less than transposing costs.
+// A slice needs one scale for 32 weights, and the formats named here have two. NEON multiplies signed codes as they are,
+// with no offset, which leaves transposing little to save.
 template <class Format>
-constexpr bool GAINS_BY_TRANSPOSING =
-    !IS_ONE_OF<Format, Q2_K, Q3_K, Q6_K, IQ1_M, IQ2_XS, IQ2_S, NVFP4> && FragmentOf<Format>::HAS_OFFSET;
+constexpr bool GAINS_BY_TRANSPOSING = !IS_ONE_OF<Format, Q2_K, Q3_K, Q6_K, IQ1_M, IQ2_XS, IQ2_S, NVFP4> &&
+                                      (FragmentOf<Format>::HAS_OFFSET || LANES > 4);
 
 // Lane r of result i is word i of the 16 bytes at `address(r)`.
 template <class Address>
@@ -61,7 +61,7 @@ template <class Format>
 struct SliceDecoder : LaneDecoders<Format> {
   using LaneDecoders<Format>::LaneDecoders;
   // With fewer tokens, transposing takes longer than it saves.
-  static constexpr int MIN_TOKENS = 12;
+  static constexpr int MIN_TOKENS = LANES == 8 ? 8 : 12;
   static constexpr int PARTS = RowDecoder<Format>::PARTS;
 
   TG_NOINLINE void unpack(u64 step, Slice* __restrict slices, Prefetcher& __restrict prefetcher, int prefetches) {
