@@ -137,14 +137,15 @@ def test_the_default_batch_follows_from_memory_and_costs_only_slabs(nvfp4, vram_
     plan, base = (make_plan(nvfp4, machine, MemoryConfig(context, count)) for count in (None, 32))
     assert plan.max_sequences == expected and f"up to {expected} requests" in "\n".join(describe(plan, ""))
     assert replace(plan, max_sequences=32, kv_slabs=base.kv_slabs) == base
-    assert plan.device_bytes <= (machine.gpu_bytes or base.device_bytes)
+    assert plan.device_bytes <= max(base.device_bytes, 0.9 * (machine.gpu_bytes or 0))
 
 
 @pytest.mark.parametrize("context", [2048, 65536, None])
 def test_a_roomy_gpu_has_the_kv_cache_for_its_default_batch(nvfp4, context):
     machine = Machine(120 * GIB, 139 * GIB)
-    plan, base, named = (make_plan(nvfp4, machine, MemoryConfig(context, count)) for count in (None, 32, 256))
-    assert plan == named and plan.pool_bytes > 2 * base.pool_bytes
+    plan, base = (make_plan(nvfp4, machine, MemoryConfig(context, count)) for count in (None, 32))
+    assert plan.max_sequences == 256 and plan.pool_bytes > 1.9 * base.pool_bytes
+    assert plan.device_bytes <= 0.9 * machine.gpu_bytes
 
 
 def test_the_default_batch_takes_no_more_of_unified_memory(nvfp4):

@@ -16,6 +16,8 @@ from tidegate.units import GIB
 UNIFIED_RESERVE = 3 * GIB  # Unified memory needs more, since loading and compiling follow the GPU's allocation.
 RING_GROUP_BYTES_PER_TOKEN = 16 * 1024  # Prefill keeps copying experts during attention, which grows with the chunk.
 TYPICAL_SEQUENCE_TOKENS = 8192
+# A batch that nobody asked for leaves this fraction of VRAM alone, for NCCL's later buffers and for other programs.
+DEFAULT_BATCH_HEADROOM = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,18 @@ def fit(
 
 
 def with_sequences(plan: Plan, memory_config: MemoryConfig, sequences: int) -> Plan:
-    """Resizes only the pool for a larger batch. It may shrink, to pay for the sequences' buffers, or grow for their KV.
+    """Resizes only the pool for a larger batch. It pays for the sequences' buffers, and grows into spare VRAM.
 
     On unified memory it never grows, since the rest of the machine can use what the plan leaves.
     """
     larger = replace(plan, max_sequences=sequences)
-    if plan.machine.is_unified:
-        added_slabs = ceil_div(larger.batch_bytes - plan.batch_bytes, plan.slab_bytes)
-        return replace(larger, kv_slabs=plan.kv_slabs - added_slabs)
-    vram = _device_budget(plan.footprint, plan.machine, memory_config)
-    return _grow_pool(larger, vram.minus(plan.footprint.non_expert_bytes + larger.batch_bytes))
+    kv_slabs = plan.kv_slabs - ceil_div(larger.batch_bytes - plan.batch_bytes, plan.slab_bytes)
+    if not plan.machine.has_one_memory:
+        vram = _device_budget(plan.footprint, plan.machine, memory_config)
+        headroom = int(DEFAULT_BATCH_HEADROOM * vram.free_bytes)
+        grown = _grow_pool(larger, vram.minus(plan.footprint.non_expert_bytes + larger.batch_bytes + headroom))
+        kv_slabs = max(kv_slabs, grown.kv_slabs)
+    return replace(larger, kv_slabs=kv_slabs)
 
 
 def _host_budget(machine: Machine, memory_config: MemoryConfig) -> _Budget:
