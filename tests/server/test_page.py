@@ -242,6 +242,20 @@ def test_a_reply_goes_on_behind_a_new_chat(server, tab):
     shows(tab, ".answer", "Slowly.")
 
 
+def test_a_save_does_not_cancel_the_opening_of_another_chat(server, tab):
+    ask(tab, "A " + says(server, "First."))
+    tab.click(".new-chat")
+    ask(tab, "B " + says(server, "Second."))
+    # A reply under way is saved every second, so that can happen while the chosen chat is being read.
+    tab.run("""import("./static/chats.js").then((chats) => {
+        addEventListener("hashchange", () => chats.currentChat.save());
+    })""")
+    tab.click("#chat-list li:last-child a")
+    shows(tab, ".answer", "First.")
+    tab.reload()
+    shows(tab, ".answer", "First.")
+
+
 def test_retry_and_edit_replace_the_last_turn_and_branch_from_an_earlier_one(server, tab):
     ask(tab, question := "A " + says(server, "One.", "Two."))
     ask(tab, "Tpyo")

@@ -10,6 +10,7 @@ import { exportChats, importChats } from "./transfer.js";
 export let currentChat = new Chat();
 
 let drawnList = "";
+let drawnHash = null;
 
 const heldChat = (id) => [...heldChats].find((chat) => chat.conversation.id === id);
 const unsavedChats = () => [...heldChats].filter((chat) => chat.saveFailure);
@@ -69,6 +70,7 @@ async function openFromAddress() {
 
 function show(chat) {
   currentChat = chat;
+  drawnHash = null;
   byId("turns").replaceChildren(chat.root);
   byId("chats").hidePopover();
   hideNotice();
@@ -78,8 +80,10 @@ function show(chat) {
 
 function draw() {
   const { id, messages, title } = currentChat.conversation;
-  const address = location.pathname + location.search + (messages.length ? `#${id}` : "");
-  if (location.hash.slice(1) !== (messages.length ? id : "")) history.replaceState(null, "", address);
+  const hash = messages.length ? `#${id}` : "";
+  // The address may already name a chat that is still being read, so it is written only when this chat's changes.
+  if (hash !== drawnHash) history.replaceState(null, "", location.pathname + location.search + hash);
+  drawnHash = hash;
   document.title = title ? `${title} · tidegate` : "tidegate";
   const [unsaved] = unsavedChats();
   byId("unsaved").hidden = !unsaved;
