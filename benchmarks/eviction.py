@@ -4,8 +4,9 @@
 
 It cuts an agent's conversation out of Markdown, Python and JSON files, by default this repository's. The engine reads
 it on one CPU thread, and routes each token as decoding it would. The routing is then replayed against a model of
-`dispatch.cu`, with one step for each tool result and one for each token of a reply. Only the replies' misses count,
-from the second reply on. The model finds its victims exactly, where `eviction.cuh` approximates.
+`dispatch.cu`, with one step for each tool result and one for each token of a reply. The misses of the replies and of the
+prompts are counted apart, from the second turn on. The model finds its victims exactly, where `eviction.cuh`
+approximates.
 """
 
 import argparse
@@ -35,7 +36,7 @@ from tidegate.startup.resolve import resolve_model
 ROOT = Path(__file__).parent.parent
 SUFFIXES = PROSE, CODE, JSON = ".md", ".py", ".json"
 CACHE_SHARES = (0.15, 0.25, 0.35, 0.5, 0.7)
-KEEP_BONUS, EVICT_FIRST = 4, 1  # as in dispatch.cu and eviction.cuh
+KEEP_BONUS, EVICT_FIRST, SPARED_HALF_LIVES = 4, 1, 4  # as in dispatch.cu and eviction.cuh
 FIRST_TICK, NEVER = 1 << 20, 1 << 60
 Ints = NDArray[np.int64]
 
@@ -85,6 +86,7 @@ class Lookup(NamedTuple):
 
     experts: Ints  # in the order in which the CPU would take them, if they missed
     worth_keeping: Ints  # those of decoding rows and of a prompt's last rows
+    is_prompt: bool
     is_counted: bool
 
 
@@ -93,22 +95,21 @@ def lookups_of(messages: list[Ints], streams: int) -> Iterator[Lookup]:
     prompts, replies = messages[::2], messages[1::2]
     for first in range(0, len(replies), streams):
         for prompt in prompts[first : first + streams]:
-            yield from _step(prompt, prompt[-KEPT_PROMPT_TOKENS:], is_counted=False)
+            yield from _step(prompt, is_prompt=True, is_counted=first > 0)
         together = replies[first : first + streams]
         for position in range(max(map(len, together))):
             rows = np.stack([reply[position] for reply in together if position < len(reply)])
-            yield from _step(rows, rows, is_counted=first > 0)
+            yield from _step(rows, is_prompt=False, is_counted=first > 0)
 
 
-def _step(rows: Ints, kept_rows: Ints, is_counted: bool) -> Iterator[Lookup]:
-    layers = rows.shape[1]
+def _step(rows: Ints, is_prompt: bool, is_counted: bool) -> Iterator[Lookup]:
+    layers, kept_rows = rows.shape[1], rows[-KEPT_PROMPT_TOKENS:] if is_prompt else rows
     for layer in range(layers):
         ids, first_assignment, tokens = np.unique(rows[:, layer], return_index=True, return_counts=True)
         is_kept = np.isin(ids, kept_rows[:, layer])
         experts = ids * layers + layer
-        yield Lookup(
-            experts[np.lexsort((-first_assignment, tokens + KEEP_BONUS * is_kept))], experts[is_kept], is_counted
-        )
+        in_cpu_order = experts[np.lexsort((-first_assignment, tokens + KEEP_BONUS * is_kept))]
+        yield Lookup(in_cpu_order, experts[is_kept], is_prompt, is_counted)
 
 
 @dataclass(frozen=True)
@@ -133,14 +134,14 @@ class Lru:
     def evict(self, experts: Ints) -> None:
         pass
 
-    def compared(self, keys: Ints, now: int) -> Ints:
+    def compared(self, keys: Ints, now: int, is_prompt: bool) -> Ints:
         return keys
 
 
 class CyclicLru(Lru):
     """Counts an expert's age in the visits to its layer that passed it over. Among equals, the farthest layer goes."""
 
-    def compared(self, keys: Ints, now: int) -> Ints:
+    def compared(self, keys: Ints, now: int, is_prompt: bool) -> Ints:
         visits, ticks_since_visit = np.divmod(now - keys, self.cache.layers)
         return ticks_since_visit - visits * self.cache.layers
 
@@ -187,6 +188,14 @@ class DecayedFrequency(Lru):
         self.keys[experts] = base + np.rint(self._ticks * np.log2(count + 1))
 
 
+class SparingLaterLayers(DecayedFrequency):
+    """Is the engine's policy. A prompt is about to use most experts of its later layers, so those count for more."""
+
+    def compared(self, keys: Ints, now: int, is_prompt: bool) -> Ints:
+        is_later = np.arange(len(keys)) % self.cache.layers > (now - FIRST_TICK) % self.cache.layers
+        return keys + SPARED_HALF_LIVES * self._ticks * (is_prompt & is_later)
+
+
 POLICIES: dict[str, Callable[[Cache], Lru]] = {
     "LRU": Lru,
     "LRU by whole steps, farthest layer first": CyclicLru,
@@ -194,24 +203,26 @@ POLICIES: dict[str, Callable[[Cache], Lru]] = {
     "LFU": Lfu,
     **{f"Decayed frequency, half-life {steps}": partial(DecayedFrequency, half_life=steps) for steps in (4, 8, 16, 64)},
     "Half-life 8, counted only while cached": partial(DecayedFrequency, half_life=8, forgets_evicted=True),
+    "Half-life 8, sparing a prompt's later layers": partial(SparingLaterLayers, half_life=8),
 }
 
 
-def count_misses(lookups: list[Lookup], cache: Cache, policy: Lru) -> int:
+def count_misses(lookups: list[Lookup], cache: Cache, policy: Lru) -> Ints:
+    """Returns the misses of the replies, and those of the prompts."""
     owners = np.arange(cache.slots)  # The cache starts full, with an expert from each layer in turn.
     is_cached = np.arange(cache.experts) < cache.slots
     is_first_to_go = np.zeros(cache.experts, bool)
-    counted = 0
-    for now, (experts, worth_keeping, is_counted) in enumerate(lookups, FIRST_TICK):
+    counted = np.zeros(2, np.int64)
+    for now, (experts, worth_keeping, is_prompt, is_counted) in enumerate(lookups, FIRST_TICK):
         policy.use(worth_keeping, is_cached[worth_keeping], now)
         is_first_to_go[worth_keeping] = False
         misses = experts[~is_cached[experts]]
-        counted += is_counted * len(misses)
+        counted[int(is_prompt)] += is_counted * len(misses)
         fetched = misses[int(cache.cpu_share * len(misses) + 0.45) :][::-1]  # as `cpu_keeps_up` divides them
         if not len(fetched):
             continue
         keys = np.where(is_first_to_go, EVICT_FIRST, policy.keys)
-        order = policy.compared(keys, now).copy()
+        order = policy.compared(keys, now, is_prompt).copy()
         order[experts] = NEVER
         slots = order[owners].argsort(kind="stable")[: len(fetched)]
         victims = owners[slots]
@@ -226,15 +237,16 @@ def count_misses(lookups: list[Lookup], cache: Cache, policy: Lru) -> int:
 
 
 def count_optimal_misses(lookups: list[Lookup], cache: Cache) -> int:
-    """Belady's rule keeps the experts that are needed soonest. It may pass over any miss, so it bounds every policy."""
+    """Belady's rule keeps the experts that replies need soonest. It may pass over any miss, so no policy beats it."""
+    lookups = [lookup._replace(is_counted=lookup.is_counted and not lookup.is_prompt) for lookup in lookups]
     next_use, next_uses = np.full(cache.experts, NEVER), []
-    for now, (experts, _, is_counted) in reversed(list(enumerate(lookups))):
+    for now, (experts, *_, is_counted) in reversed(list(enumerate(lookups))):
         next_uses.append(next_use[experts])
         if is_counted:
             next_use[experts] = now
     is_cached = np.arange(cache.experts) < cache.slots
     counted = 0
-    for (experts, _, is_counted), following in zip(lookups, reversed(next_uses), strict=True):
+    for (experts, *_, is_counted), following in zip(lookups, reversed(next_uses), strict=True):
         counted += is_counted * np.count_nonzero(~is_cached[experts])
         is_cached[experts], next_use[experts] = True, following
         held = np.flatnonzero(is_cached)
@@ -246,20 +258,23 @@ def report(messages: list[Ints], options: argparse.Namespace) -> None:
     layers = messages[0].shape[1]
     experts = layers * (1 + max(int(message.max()) for message in messages))
     lookups = list(lookups_of([message[..., : options.top_k] for message in messages], options.streams))
-    counted = [len(lookup.experts) for lookup in lookups if lookup.is_counted]
+    counted = [lookup for lookup in lookups if lookup.is_counted]
     if not counted:
         raise SystemExit("the first replies only warm the cache; give more --turns than --streams")
     caches = [Cache(layers, experts, int(share * experts), options.cpu_share) for share in CACHE_SHARES]
+    misses = {name: [count_misses(lookups, cache, make(cache)) for cache in caches] for name, make in POLICIES.items()}
+    in_replies, in_prompts = ({name: [pair[kind] for pair in row] for name, row in misses.items()} for kind in (0, 1))
+    in_replies["Belady's optimum"] = [count_optimal_misses(lookups, cache) for cache in caches]
+    print(f"{sum(map(len, messages)):,} tokens, and {len(counted) // layers:,} counted steps")
+    print_table("replies", in_replies, sum(len(lookup.experts) for lookup in counted if not lookup.is_prompt))
+    print_table("prompts", in_prompts, sum(len(lookup.experts) for lookup in counted if lookup.is_prompt))
 
-    def print_row(name: str, misses: list[int]) -> None:
-        print(f"| {name} | {' | '.join(f'{100 * count / sum(counted):.1f}' for count in misses)} |", flush=True)
 
-    print(f"{sum(map(len, messages)):,} tokens, and {len(counted) // layers:,} counted steps\n")
-    print(f"| Misses in 100, with a cache of | {' | '.join(f'{share:.0%}' for share in CACHE_SHARES)} |")
-    print(f"|---|{'--:|' * len(caches)}")
-    for name, policy in POLICIES.items():
-        print_row(name, [count_misses(lookups, cache, policy(cache)) for cache in caches])
-    print_row("Belady's optimum", [count_optimal_misses(lookups, cache) for cache in caches])
+def print_table(steps: str, misses: dict[str, list[int]], uses: int) -> None:
+    print(f"\n| Misses in 100 in {steps}, with a cache of | {' | '.join(f'{share:.0%}' for share in CACHE_SHARES)} |")
+    print(f"|---|{'--:|' * len(CACHE_SHARES)}")
+    for name, row in misses.items():
+        print(f"| {name} | {' | '.join(f'{100 * count / uses:.1f}' for count in row)} |")
 
 
 def main() -> None:

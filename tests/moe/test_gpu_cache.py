@@ -152,6 +152,20 @@ def test_a_prompt_borrows_a_few_slots_and_leaves_its_last_tokens_experts(engine)
     assert not {expert for _, expert in present} & {12, 13, 14}  # These belong to the graph's padding.
 
 
+@pytest.mark.parametrize(("prompt_rows", "evicted_layer"), [(0, 3), (1, 1)])
+def test_a_prompt_evicts_from_the_layers_that_it_has_passed(engine, prompt_rows, evicted_layer):
+    """Layers 3 and 1 fill the 12 slots, in that order. So a decode step evicts from layer 3, whose uses are older."""
+    experts, pool = engine.experts, engine.runner._pool
+    for layer in (3, 1):
+        look_up(experts, layer, [[4, 5, 6], [7, 8, 9]])
+        let_a_step_pass(experts)
+    before = cached_experts(experts, pool)
+    assert Counter(layer for layer, _ in before) == {1: 6, 3: 6}
+    experts.begin_step(StepRows(1, 0, prompt_rows))
+    look_up(experts, 2, [[13, 14, 15]])
+    assert [layer for layer, _ in before - cached_experts(experts, pool)] == [evicted_layer] * TOP_K
+
+
 @pytest.mark.parametrize(("prompt_rows", "wanted", "arriving"), [(0, 4, 0), (1, 4, 4), (1, EXPERTS, 9)])
 def test_only_a_prompt_prefetches_and_never_over_the_experts_in_use(engine, prompt_rows, wanted, arriving):
     """The cache has 12 slots, and the layer uses three."""

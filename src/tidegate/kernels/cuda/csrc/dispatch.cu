@@ -174,7 +174,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     const int hits = __syncthreads_count(is_hit), fetches = __syncthreads_count(is_fetched);
     const int prefetch_count = min(min(lengths.next_layers_misses, int(max_prefetches)), THREADS - fetches);
-    if (fetches + prefetch_count) find_victims(priorities, slot_count, now, fetches + prefetch_count, victims);
+    const Candidates candidates = {slots, priorities, int(slot_count), rows.has_prompt(), int(first_expert + EXPERTS)};
+    if (fetches + prefetch_count) find_victims(candidates, now, fetches + prefetch_count, victims);
     if (is_cached) priorities[location.slot] = priority;
     // If no slot is left, nothing is copied, and the matmul reads the expert over PCIe itself.
     const auto copy_into = [&](int victim, int owner, u64 mapped, i64 priority) {

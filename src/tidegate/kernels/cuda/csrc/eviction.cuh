@@ -11,6 +11,9 @@ namespace tg {
 // A slot with this priority is reused before any that decoding has used. Only empty slots come earlier.
 constexpr i64 EVICT_FIRST = 1;
 constexpr int HALF_LIFE = 8 * MOE_LAYERS;  // docs/performance.md compares other choices.
+// A prompt uses most experts of every layer. Those of the layers that it has yet to reach therefore count 16 times
+// over, so that it seldom evicts an expert that it must then fetch again.
+constexpr int LATER_LAYER_BONUS = 4 * HALF_LIFE;
 constexpr int SLOT_BITS = 22;
 constexpr u64 NO_SLOT = ~0ull;
 
@@ -20,23 +23,33 @@ TG_INLINE i64 priority_after_use(i64 priority, i64 now) {
   return min(one_use + i64(HALF_LIFE * __log2f(1 + exp2f(float(priority - one_use) / HALF_LIFE)) + 0.5f), now - 1);
 }
 
+// These are the slots among which one layer looks for victims.
+struct Candidates {
+  const Slot* slots;
+  const i64* priorities;
+  int count;
+  bool is_for_prompt;
+  int first_later_expert;  // This is the next layer's first.
+};
+
 // Returns the lowest priority of this thread's slots, above the slot's number. Slots that this layer uses have the
 // priority `now`, and slots that the cache does not hold have a higher one, so neither is returned.
-TG_INLINE u64 own_lowest(const i64* priorities, int slot_count, i64 now) {
+TG_INLINE u64 own_lowest(const Candidates& candidates, i64 now) {
   u64 lowest = NO_SLOT;
 #pragma unroll 8
-  for (int slot = threadIdx.x; slot < slot_count; slot += THREADS) {
-    const i64 priority = priorities[slot];
-    lowest = min(lowest, priority < now ? u64(priority) << SLOT_BITS | slot : NO_SLOT);
+  for (int slot = threadIdx.x; slot < candidates.count; slot += THREADS) {
+    const i64 priority = candidates.priorities[slot];
+    const bool is_later = candidates.is_for_prompt && candidates.slots[slot].owner >= candidates.first_later_expert;
+    lowest = min(lowest, priority < now ? u64(priority + is_later * LATER_LAYER_BONUS) << SLOT_BITS | slot : NO_SLOT);
   }
   return lowest;
 }
 
 // Writes `count` slots to `victims`, lowest first, and -1 for each that cannot be found. All THREADS threads call this
 // together. Each offers only the lowest of its own slots, an approximation whose cost does not grow with `count`.
-TG_INLINE void find_victims(const i64* priorities, int slot_count, i64 now, int count, int* victims) {
+TG_INLINE void find_victims(const Candidates& candidates, i64 now, int count, int* victims) {
   __shared__ u64 offers[THREADS];
-  const u64 offer = offers[threadIdx.x] = own_lowest(priorities, slot_count, now);
+  const u64 offer = offers[threadIdx.x] = own_lowest(candidates, now);
   if (threadIdx.x < count) victims[threadIdx.x] = -1;
   __syncthreads();
   if (offer != NO_SLOT) {
