@@ -323,6 +323,17 @@ def test_the_tightest_cpu_quota_counts(tmp_path, version, own, parent, cores):
     assert cpu_quota(tmp_path) == cores
 
 
+@pytest.mark.parametrize(
+    ("cores", "allowed", "quota", "threads"),
+    [(8, 16, None, 8), (8, 8, None, 7), (16, 8, None, 7), (8, 16, 4, 3), (1, 1, None, 1), (None, 4, None, 3)],
+)
+def test_a_spare_cpu_costs_a_core_only_without_smt(monkeypatch, cores, allowed, quota, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed))
+    monkeypatch.setattr(backend.psutil, "cpu_count", lambda logical: cores)
+    monkeypatch.setattr(backend, "cpu_quota", lambda: quota)
+    assert backend.usable_cores(spare_cpus=1) == threads
+
+
 @pytest.mark.parametrize(("quota", "threads"), [(None, 16), (2.5, 2), (0.5, 1), (64, 16)])
 def test_the_cpu_quota_caps_the_threads(monkeypatch, quota, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32))

@@ -26,6 +26,7 @@ class TorchGpu(Device):
     """Work is queued on the current stream. An event completes when all that its stream held before it has run."""
 
     is_gpu = True
+    sleeps_while_waiting = False  # Spinning gets a download sooner, but takes a core from the CPU's experts.
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
@@ -64,7 +65,8 @@ class TorchGpu(Device):
 
     def download(self, tensor: Tensor) -> Download:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-        copied = self.record_event()
+        copied = Event(blocking=self.sleeps_while_waiting)
+        copied.record(self._stream)
 
         def result() -> NDArray[Any]:
             copied.synchronize()

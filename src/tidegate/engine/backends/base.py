@@ -58,12 +58,13 @@ class CpuBackend:
         self._library.close()
 
 
-def usable_cores() -> int:
+def usable_cores(spare_cpus: int = 0) -> int:
     """Counts physical cores, since a second thread on a core adds nothing to work that waits for memory.
 
     A container's quota counts too. Threads beyond it would use it up by spinning, and then all be stopped together.
+    `spare_cpus` logical CPUs are left to other work, which costs no core on a processor with SMT.
     """
     allowed = len(os.sched_getaffinity(0))
     if quota := cpu_quota():
-        allowed = min(allowed, max(int(quota), 1))
-    return min(psutil.cpu_count(logical=False) or allowed, allowed)
+        allowed = min(allowed, int(quota))
+    return max(min(psutil.cpu_count(logical=False) or allowed, allowed - spare_cpus), 1)

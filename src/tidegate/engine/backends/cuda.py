@@ -24,7 +24,7 @@ from tidegate.planning.footprint import Footprint
 from tidegate.planning.plan import Machine, Plan
 from tidegate.units import GIB
 
-SPARE_CORES = 2  # these are left to the engine's own thread and to the server
+SPARE_CPUS = 1  # the engine's own thread and the server share this logical CPU, since both mostly sleep
 MAX_TOP_K = MAILBOX_ASSIGNMENTS // MAX_GRAPH_ROWS  # the CPU's mailbox must hold every assignment of the largest graph
 
 
@@ -76,8 +76,9 @@ class CudaBackend:
         needs_cpu = requested_share != 0 or store.host_cache or not store.is_pinned
         if not (plan.streams_experts and needs_cpu):
             return None
-        threads = self._settings.threads or max(usable_cores() - SPARE_CORES, 1)
+        threads = self._settings.threads or usable_cores(SPARE_CPUS)
         self._library = CpuLibrary(threads)
+        self.device.sleeps_while_waiting = True
         rates = measure_rates(self.device, self._library, store, pool)
         share = rates.balanced_share if requested_share is None else requested_share
         announce(
