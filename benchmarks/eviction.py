@@ -4,7 +4,7 @@
 
 It cuts an agent's conversation out of Markdown, Python and JSON files, by default this repository's. The engine reads
 it on one CPU thread, and routes each token as decoding it would. The routing is then replayed against a model of
-`dispatch.cu`, with one step for each tool result and one for each token of a reply. The misses of the replies and of the
+`dispatch.cu`, with one step for each tool result and one for each token of a reply. The misses of replies and of
 prompts are counted apart, from the second turn on. The model finds its victims exactly, where `eviction.cuh`
 approximates.
 """

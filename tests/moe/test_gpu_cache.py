@@ -9,7 +9,7 @@ import torch
 
 from tests.support.engines import engine_for
 from tests.support.tiny import write_laguna
-from tidegate.kernels.cuda.dispatch import EXPERT_LOCATION, NEVER, NOTHING, SLOT, Prefetch, dispatch, fetch
+from tidegate.kernels.cuda.dispatch import CACHE_STATE, EXPERT_LOCATION, NEVER, NOTHING, SLOT, Prefetch, dispatch, fetch
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.matmul import GEMV_TILE
 from tidegate.moe.experts import StepRows
@@ -166,13 +166,18 @@ def test_a_prompt_evicts_from_the_layers_that_it_has_passed(engine, prompt_rows,
     assert [layer for layer, _ in before - cached_experts(experts, pool)] == [evicted_layer] * TOP_K
 
 
-@pytest.mark.parametrize(("prompt_rows", "wanted", "arriving"), [(0, 4, 0), (1, 4, 4), (1, EXPERTS, 9)])
-def test_only_a_prompt_prefetches_and_never_over_the_experts_in_use(engine, prompt_rows, wanted, arriving):
-    """The cache has 12 slots, and the layer uses three."""
+@pytest.mark.parametrize(("prompt_rows", "ns_per_byte", "arriving"), [(0, 1, 0), (1, 1, 4), (1, 2, 2), (1, 0.25, 9)])
+def test_only_a_prompt_prefetches_as_much_as_pcie_carries_and_never_over_the_experts_in_use(
+    engine, prompt_rows, ns_per_byte, arriving
+):
+    """The cache has 12 slots, and the layer uses three. There is time for four experts at a byte a nanosecond."""
     experts, pool = engine.experts, engine.runner._pool
-    before = cached_experts(experts, pool)
+    before, tables = cached_experts(experts, pool), experts._cache.tables
+    state = tables.state.cpu().numpy().view(CACHE_STATE)
+    state["split"]["pcie"]["ns_per_byte"] = ns_per_byte
+    experts._ops.gpu.upload(state.view(np.int64), tables.state)
     experts.begin_step(StepRows(1, 0, prompt_rows))
-    look_up(experts, 1, [[13, 14, 15]], Prefetch(experts._prefetch_lists[0], wanted))
+    look_up(experts, 1, [[13, 14, 15]], Prefetch(experts._prefetch_lists[0], 4 * tables.slot_tables[1].expert_bytes))
     experts._cache.check_invariants(experts._slabs.idle)
     new = cached_experts(experts, pool) - before
     assert Counter(layer for layer, _ in new) == Counter({1: TOP_K, 2: arriving})

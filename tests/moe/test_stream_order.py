@@ -44,7 +44,7 @@ class OrderingGpu(EmulatedGpu):
 def test_no_expert_is_read_and_no_step_ends_before_a_prefetch_has_arrived(tmp_path, monkeypatch):
     gpu, model = OrderingGpu(), write_laguna(tmp_path, num_hidden_layers=4, num_experts=8)
     engine = engine_for(model, gpu, expert_cache_percent=63, cpu_share=0.5)
-    monkeypatch.setattr(CpuSplit, "prefetch_bytes", lambda *prediction: 2 * engine.experts._store.layouts[1].nbytes)
+    monkeypatch.setattr(CpuSplit, "prefetch_seconds", lambda *prediction: 60)
     replies(engine, [prompt_of(40)], 1)
     assert len(gpu.fetches) > gpu.dispatches > 0, "nothing was prefetched"
     assert gpu.racing_matmuls == []

@@ -144,8 +144,7 @@ class GpuExperts:
         if tables.get(layer + 1) is not tables[layer] or layer + 1 == max(layouts):
             return None
         layer_flops = self._prefill_flops(rows) / len(self._config.layers)
-        count = round(self._split.prefetch_bytes(layer_flops) / layouts[layer].nbytes)
-        return Prefetch(self._prefetch_lists[layer % 2], count) if count else None
+        return Prefetch(self._prefetch_lists[layer % 2], round(1e9 * self._split.prefetch_seconds(layer_flops)))
 
     def _should_stream(self, rows: int) -> bool:
         """Only streaming overlaps reads from disk with PCIe, and can copy from memory that is not pinned."""

@@ -59,7 +59,7 @@ class Prefetch:
     """Asks for slots for some of the next layer's missing experts, which must be of this layer's size."""
 
     copies: Tensor  # List<Copy>
-    max_experts: int
+    nanoseconds: int  # It gets as many experts as PCIe, at its latest speed, carries in this time.
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def dispatch(
         table = tables.slot_tables[layer]
         lists = take(torch.int64, 1 + min(count, experts), 2), take(torch.int64, 1 + min(count, cpu_capacity), 2)
         misses, expert_bytes = Misses(Tiles(tiles[1], assignments, tile_tokens), *lists), table.expert_bytes
-        prefetched = (prefetch.copies, prefetch.max_experts) if prefetch else (None, 0)
+        prefetched = (prefetch.copies, prefetch.nanoseconds) if prefetch else (None, 0)
         cached = [table.slots, table.priorities, len(table.priorities), *lists, *prefetched]
     constants = {
         "CACHED": misses is not None,

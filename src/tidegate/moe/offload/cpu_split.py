@@ -18,8 +18,11 @@ from tidegate.moe.offload.host_store import ExpertStore
 TRIAL_BYTES = 2**30  # The measurement of PCIe at start-up copies at most this much.
 TRIAL_TOKENS = 16  # A prompt of a few hundred tokens gives the CPU about this many for each expert.
 PREFILL_EFFICIENCY = 0.45  # A whole prefill reaches about this fraction of the rate of a large BF16 matmul.
-EXPOSED_GPU_SHARE = 0.6  # Even with prefetching, this much of the GPU's time adds to that of on-demand misses.
+EXPOSED_GPU_SHARE = 0.3  # Even with prefetching, this much of the GPU's time adds to that of on-demand misses.
 MIN_LAYER_SECONDS = 3e-4  # However few its rows, a layer's kernels and its hand-off to the CPU take about this long.
+# A layer may also attend to a long history, or wait for the CPU. A prefetch that outlasts it costs little, since a long
+# prompt needs nearly all of those experts anyway.
+PREFETCH_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,9 @@ class CpuSplit:
     rates: Rates
     fixed_share: float | None  # The user may fix the CPU's share of the misses.
 
-    def prefetch_bytes(self, layer_flops: float) -> float:
-        """Returns what PCIe can carry while the GPU does one layer's work, in which no miss is known."""
-        return self.rates.pcie * (MIN_LAYER_SECONDS + layer_flops / (PREFILL_EFFICIENCY * self.rates.gpu_flops))
+    def prefetch_seconds(self, layer_flops: float) -> float:
+        """Returns how long PCIe would be idle while the GPU does one layer's work, in which no miss is known."""
+        return MIN_LAYER_SECONDS + PREFETCH_MARGIN * layer_flops / (PREFILL_EFFICIENCY * self.rates.gpu_flops)
 
     def prefers_streaming(self, missing_bytes: float, tokens_per_expert: float, flops: float) -> bool:
         """Predicts whether a prompt is quicker with every missing expert streamed, than with only the routed ones.

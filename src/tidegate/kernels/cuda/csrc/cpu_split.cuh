@@ -38,4 +38,9 @@ TG_INLINE bool cpu_keeps_up(const CpuSplit& split, float work, int fetches) {
   return (1 - share) * work <= share * fetches + 0.45f;
 }
 
+// Returns how many experts PCIe can carry in this time, up to `limit`.
+TG_INLINE int fetches_within(const CpuSplit& split, i64 nanoseconds, int limit) {
+  return int(fminf(float(nanoseconds) / (split.pcie.ns_per_byte * EXPERT_BYTES) + 0.5f, limit));
+}
+
 }  // namespace tg

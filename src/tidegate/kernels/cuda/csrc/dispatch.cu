@@ -118,7 +118,7 @@ TG_INLINE u64 take_slot(int victim, int expert, i64 priority, Slot* slots, i64* 
 extern "C" __global__ void __launch_bounds__(THREADS)
     dispatch(const int* ids, i64 assignment_count, i64 first_expert, ExpertLocation* locations, CacheState* state,
              int* sorted, Tile* tiles, void* expert_outputs, Slot* slots, i64* priorities, i64 slot_count,
-             List<Copy>* copies, List<CpuAssignment>* cpu_assignments, List<Copy>* prefetches, i64 max_prefetches) {
+             List<Copy>* copies, List<CpuAssignment>* cpu_assignments, List<Copy>* prefetches, i64 prefetch_ns) {
   __shared__ Demand demand;
   __shared__ Lengths lengths;
   __shared__ int next_entry[EXPERTS], victims[THREADS];
@@ -138,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (blockIdx.x > 0) return clear_skipped(ids, assignment_count, expert_outputs);
 
   if (is_expert && CACHED) location = locations[expert];
-  const bool may_prefetch = CACHED && is_expert && max_prefetches && rows.has_prompt();
+  const bool may_prefetch = CACHED && is_expert && prefetch_ns && rows.has_prompt();
   const ExpertLocation next_layers = may_prefetch ? locations[expert + EXPERTS] : ExpertLocation{};
   const CacheState before = CACHED ? *state : CacheState{};
   count_demand(ids, assignment_count, rows, demand);
@@ -173,7 +173,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int prefetch_index = is_missing_next ? atomicAdd(&lengths.next_layers_misses, 1) : THREADS;
 
     const int hits = __syncthreads_count(is_hit), fetches = __syncthreads_count(is_fetched);
-    const int prefetch_count = min(min(lengths.next_layers_misses, int(max_prefetches)), THREADS - fetches);
+    const int max_prefetches = min(lengths.next_layers_misses, THREADS - fetches);
+    const int prefetch_count = prefetch_ns ? fetches_within(split, prefetch_ns, max_prefetches) : 0;
     const Candidates candidates = {slots, priorities, int(slot_count), rows.has_prompt(), int(first_expert + EXPERTS)};
     if (fetches + prefetch_count) find_victims(candidates, now, fetches + prefetch_count, victims);
     if (is_cached) priorities[location.slot] = priority;
@@ -192,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (id == 0) {
       const int on_cpu = lengths.misses - fetches;
       copies->count = fetches, cpu_assignments->count = lengths.on_cpu;
-      if (max_prefetches) prefetches->count = prefetch_count;
+      if (prefetch_ns) prefetches->count = prefetch_count;
       split.cpu.bytes = cpu_work(split, on_cpu, lengths.on_cpu) * EXPERT_BYTES;
       state->split = split, state->clock = now, state->dispatch_nanoseconds = nanoseconds();
       if (!rows.has_prompt()) {
