@@ -253,3 +253,11 @@ def test_experts_run_where_pinning_is_refused(laguna, gpu, monkeypatch, allowed,
     assert (counted.on_cpu > 0, counted.fetches > 0) == (True, bool(allowed))
     assert any(line.startswith("pinning  refused for") for line in lines)
     engine.close()
+
+
+@pytest.mark.parametrize(("percent", "cpu_share", "sleeps"), [(50, 0.5, True), (50, 0, False), (100, 0.5, False)])
+def test_the_engine_sleeps_in_its_waits_only_if_the_cpu_computes_experts(tmp_path, gpu, percent, cpu_share, sleeps):
+    model = write_laguna(tmp_path, num_hidden_layers=2, num_experts=EXPERTS)
+    engine = engine_for(model, gpu, expert_cache_percent=percent, cpu_share=cpu_share)
+    assert gpu.sleeps_while_waiting == sleeps
+    engine.close()
