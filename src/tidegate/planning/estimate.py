@@ -1,6 +1,6 @@
 """Estimates a plan's decode speed. Unlike `roofline.py`, it counts latency, cache misses and disk reads.
 
-The constants are fitted to the H100 figures in docs/performance.md. docs/hardware.md shows how near they come.
+The constants are fitted to decode speeds measured on an H100. docs/hardware.md shows how near they come.
 """
 
 from dataclasses import dataclass
