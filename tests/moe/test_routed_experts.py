@@ -144,13 +144,15 @@ def test_a_prompt_prefetches_for_every_layer_but_the_last_unless_experts_are_on_
     model = write_laguna(tmp_path, num_hidden_layers=4, num_experts=EXPERTS)
     engine = engine_for(model, gpu, expert_cache_percent=63, cpu_share=0.5, disk_experts=disk_experts)
     experts, arrived = engine.experts, []
-    monkeypatch.setattr(CpuSplit, "prefetch_seconds", lambda *prediction: 60)
+    # The first layer still goes by the speed of PCIe that was measured at start-up.
+    seconds = 2 * experts._store.layouts[1].nbytes / experts._split.rates.pcie
+    monkeypatch.setattr(CpuSplit, "prefetch_seconds", lambda *prediction: seconds)
     for layer in (1, 2):
         was_missing = experts._cache.addresses()[layer + 1] == 0
         check_outputs(engine, gpu, 40, layer=layer)
         experts._cache.check_invariants(experts._slabs.idle)
-        arrived.append(experts._cache.addresses()[layer + 1][was_missing].any())
-    assert arrived == [not disk_experts, False]
+        arrived.append(np.count_nonzero(experts._cache.addresses()[layer + 1][was_missing]))
+    assert arrived == [0 if disk_experts else 2, 0]
     engine.close()
 
 
