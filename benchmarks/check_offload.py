@@ -27,7 +27,8 @@ from tidegate.moe.gpu_experts import GpuExperts
 from tidegate.moe.offload.prefill_stream import PrefillStream
 
 TOLERANCE = 0.03  # nats, for the median step
-# These lengths take a small graph, two large ones, fetching on demand without a graph, and streaming in two chunks.
+# These lengths take a small graph, two large ones, fetching on demand without a graph, and two chunks. The engine
+# streams the first chunk only where it predicts that to be quicker.
 PROMPTS = [8] * 3 + [64] * 2 + [400] * 2 + [900] * 2 + [9000]
 STEPS = 12
 FIRST_TOKEN = 1000  # The prompts avoid the special tokens below this one.
