@@ -2,7 +2,8 @@
 
     python benchmarks/check_offload.py MODEL [--vram-gib 32]
 
-It then drops the experts that miss the cache, and fails unless the same comparison notices.
+It compares prompts whose misses are fetched on demand, and prompts whose misses are streamed. It then drops the experts
+that miss the cache, and fails unless each comparison notices.
 """
 
 import argparse
@@ -24,21 +25,32 @@ from tidegate.engine.settings import Settings
 from tidegate.kernels.cuda.dispatch import Dispatched
 from tidegate.kernels.cuda.kernels import RoutedBuffers
 from tidegate.moe.gpu_experts import GpuExperts
+from tidegate.moe.offload.cpu_split import CpuSplit
 from tidegate.moe.offload.prefill_stream import PrefillStream
 
 TOLERANCE = 0.03  # nats, for the median step
-# These lengths take a small graph, two large ones, fetching on demand without a graph, and two chunks. The engine
-# streams the first chunk only where it predicts that to be quicker.
-PROMPTS = [8] * 3 + [64] * 2 + [400] * 2 + [900] * 2 + [9000]
+PROMPTS = {
+    "on demand": [8] * 3 + [64] * 2 + [400] * 2 + [900] * 2 + [9000],  # three graphs, no graph, and two chunks
+    "streamed": [900] * 2 + [2500] * 2 + [9000],  # Only a step that is too large for a graph can stream.
+}
 STEPS = 12
 FIRST_TOKEN = 1000  # The prompts avoid the special tokens below this one.
 
 Replies = list[list[Token]]
 
 
-def replies_of(engine: Engine) -> Replies:
-    replies: Replies = [[] for _ in PROMPTS]
-    for number, length in enumerate(PROMPTS):
+def replies_by_path(engine: Engine) -> dict[str, Replies]:
+    """Forces each path in turn, since the engine's own choice depends on the machine."""
+    replies = {}
+    for path, lengths in PROMPTS.items():
+        with patch.object(CpuSplit, "prefers_streaming", return_value=path == "streamed"):
+            replies[path] = replies_of(engine, lengths)
+    return replies
+
+
+def replies_of(engine: Engine, lengths: list[int]) -> Replies:
+    replies: Replies = [[] for _ in lengths]
+    for number, length in enumerate(lengths):
         prompt = [FIRST_TOKEN + (7001 * number + i) % (engine.vocab - FIRST_TOKEN) for i in range(length)]
         engine.submit(Request(number, prompt, STEPS, Sampling(temperature=0), logprobs=20, is_cacheable=False))
         while engine.busy:
@@ -54,13 +66,13 @@ def load(model: Path, context: int, fit_target_mib: int) -> Engine:
     return load_engine(Settings(model, "cuda", context, fit_target_mib=fit_target_mib), print, lambda done, total: None)
 
 
-def run_resident(model: Path) -> Replies:
+def run_resident(model: Path) -> dict[str, Replies]:
     engine = load(model, 16384, 512)
     assert not engine.plan.streams_experts, "this GPU does not hold the model"
-    return replies_of(engine)
+    return replies_by_path(engine)
 
 
-def replies_without_misses(engine: Engine) -> Replies:
+def replies_without_misses(engine: Engine) -> dict[str, Replies]:
     """Returns the replies with zeros for the outputs of the experts that miss the cache. The engine is then closed."""
     dispatch = GpuExperts._dispatch
 
@@ -81,7 +93,7 @@ def replies_without_misses(engine: Engine) -> Replies:
         patch.object(GpuExperts, "_cached", only_hits),
         patch.object(PrefillStream, "compute", lambda *arguments: None),
     ):
-        replies = replies_of(engine)
+        replies = replies_by_path(engine)
     engine.close()
     kept_alive.clear()
     return replies
@@ -108,6 +120,21 @@ def median_errors(expected: Replies, actual: Replies) -> tuple[float, float]:
     return statistics.median(first), statistics.median(later or [math.inf])
 
 
+def report(label: str, expected: dict[str, Replies], actual: dict[str, Replies]) -> list[float]:
+    """Prints each path's median errors, and returns them all."""
+    errors = {path: median_errors(expected[path], actual[path]) for path in PROMPTS}
+    for path, (prefill, decode) in errors.items():
+        print(f"{label}, {path}: prefill {prefill:.4f}, decode {decode:.4f}")
+    return [error for pair in errors.values() for error in pair]
+
+
+def passes(expected: dict[str, Replies], engine: Engine) -> bool:
+    """Compares an engine that offloads with the expected replies, and closes it."""
+    offloaded = report(f"offloaded (must be under {TOLERANCE})", expected, replies_by_path(engine))
+    dropped = report(f"misses dropped (must be over {TOLERANCE})", expected, replies_without_misses(engine))
+    return max(offloaded) < TOLERANCE < min(dropped)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
@@ -118,11 +145,7 @@ def main() -> int:
     held_back_mib = torch.cuda.mem_get_info()[0] // 2**20 - int(options.vram_gib * 1024)
     engine = load(options.model, 262144, held_back_mib + 1024)
     assert engine.plan.streams_experts, "the model fits in that much VRAM"
-    offloaded = median_errors(resident, replies_of(engine))
-    print(f"offloaded:      prefill {offloaded[0]:.4f}, decode {offloaded[1]:.4f} (must be under {TOLERANCE})")
-    dropped = median_errors(resident, replies_without_misses(engine))
-    print(f"misses dropped: prefill {dropped[0]:.4f}, decode {dropped[1]:.4f} (must be over {TOLERANCE})")
-    return 0 if max(offloaded) < TOLERANCE < min(dropped) else 1
+    return 0 if passes(resident, engine) else 1
 
 
 if __name__ == "__main__":
