@@ -63,7 +63,7 @@ class Layers:
         self.count, self.experts = (1, min(EXPERTS, assignments)) if self.is_prefill else (DECODE_LAYERS, TOP_K)
         self.plain_x = torch.randn(tokens, HIDDEN).bfloat16()
         self.x = self.plain_x.to(gpu.torch_device)
-        if self.is_prefill:
+        if self.tile_tokens(Format.Q4_K) != matmul.GEMV_TILE:  # The format chooses only between the GEMM's tiles.
             self.x = matmul.to_mma_order(self.x, torch.empty_like(self.x))
         self.inner, self.expert_outputs = (gpu.empty(torch.bfloat16, assignments, width) for width in (WIDTH, HIDDEN))
         ids = np.arange(assignments) % self.experts
@@ -71,8 +71,11 @@ class Layers:
         self.starts = np.searchsorted(np.sort(ids), np.arange(self.experts + 1))
         self.graphs: list[Callable[[], None]] = []  # kept, since their shared pool must not lose its last graph
 
+    def tile_tokens(self, format: Format) -> int:
+        return matmul.routed_tile(self.gpu, Case(format).layout, len(self.x), len(self.x) * TOP_K / EXPERTS)
+
     def tiles(self, format: Format, addresses: list[int]) -> matmul.Tiles:
-        size = matmul.gemm_tile(self.gpu, format) if self.is_prefill else matmul.GEMV_TILE
+        size = self.tile_tokens(format)
         table = [
             (address, first | min(size, end - first) << 32)
             for address, start, end in zip(addresses, self.starts, self.starts[1:], strict=False)
@@ -96,7 +99,8 @@ class Layers:
         def run_cuda(name: str, constants: Any, *_: object, **__: object) -> None:
             pool.submit(compile_cuda, name, constants, self.gpu.target)
 
-        self.launch(SimpleNamespace(run_cuda=run_cuda), case, [self.tiles(case.format, [0])])
+        compiler = SimpleNamespace(run_cuda=run_cuda, uses_wgmma=self.gpu.uses_wgmma)
+        self.launch(compiler, case, [self.tiles(case.format, [0])])
 
     def expert_and_result(self, format: Format) -> tuple[Tensor, Tensor]:
         layout = Case(format).layout

@@ -1,12 +1,14 @@
 """The GPU's matmuls against the reference."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support.gpu_helpers import assert_close, kernels_on
 from tests.support.weights import random_ffn, random_matrix
-from tidegate.kernels.cuda.matmul import GEMV_TILE, ResidentChoices, Tiles
+from tidegate.kernels.cuda.matmul import GEMV_TILE, ResidentChoices, Tiles, routed_tile
 from tidegate.kernels.layout import FfnLayout
 from tidegate.kernels.operands import Ffn, Matrix
 from tidegate.kernels.quant.formats import Format
@@ -70,10 +72,15 @@ def test_ffn_with_values_past_fp16(gpu, formats, rows):
     assert_close(kernels_on(gpu).ffn(x, network), expected)
 
 
-@pytest.mark.parametrize(("tile", "grid_tiles"), [(GEMV_TILE, 96), (GEMV_TILE, 3), (64, 96), (128, 96)])
-def test_routed_ffn_gives_each_assignment_its_own_expert(gpu, monkeypatch, tile, grid_tiles):
+@pytest.mark.parametrize(
+    ("tile", "largest_tile", "grid_tiles"),
+    [(GEMV_TILE, 64, 96), (GEMV_TILE, 64, 3), (64, 64, 96), (64, 128, 96), (128, 128, 96)],
+)
+def test_routed_ffn_gives_each_assignment_its_own_expert(gpu, monkeypatch, tile, largest_tile, grid_tiles):
+    monkeypatch.setattr("tidegate.kernels.cuda.matmul.gemm_tile", lambda *_: largest_tile)
     monkeypatch.setattr("tidegate.kernels.cuda.matmul.MAX_GRID_TILES", grid_tiles)
-    ops, layout = kernels_on(gpu), FfnLayout(512, 256, Format.Q4_K, Format.Q4_K, Format.Q4_K)
+    down = Format.Q6_K if tile < 128 else Format.Q4_K  # A large tile of Q6_K fits only in Hopper's shared memory.
+    ops, layout = kernels_on(gpu), FfnLayout(512, 256, Format.Q4_K, Format.Q4_K, down)
     experts = [Ffn(random_ffn(layout, seed).to(gpu.torch_device), layout) for seed in range(4)]
     count = tile + 1  # expert 0 takes one token more than a tile, 1 and 3 part of one, and 2 none
     ids = np.array([[0, 1] if token % 3 else [3, 0] for token in range(count)]).ravel()
@@ -85,6 +92,15 @@ def test_routed_ffn_gives_each_assignment_its_own_expert(gpu, monkeypatch, tile,
     ops.routed_ffn(layout, Tiles(gpu.tensor(table), gpu.tensor(order).int(), tile), buffers)
     each = torch.stack([REFERENCE.ffn(x, expert) for expert in experts])
     assert_close(buffers.outputs, each[ids, np.arange(len(ids)) // 2])
+
+
+@pytest.mark.parametrize(
+    ("uses_wgmma", "experts", "expected"),
+    [(True, 256, [8, 64, 64, 128, 128]), (True, 64, [64, 128, 128, 128, 128]), (False, 256, [8, 64, 64, 64, 64])],
+)
+def test_the_tile_grows_with_an_experts_tokens_but_not_beyond_the_graphs(uses_wgmma, experts, expected):
+    gpu, layout = SimpleNamespace(uses_wgmma=uses_wgmma), FfnLayout(512, 256, *[Format.Q4_K] * 3)
+    assert [routed_tile(gpu, layout, rows, rows * 10 / experts) for rows in (128, 256, 512, 513, 8192)] == expected
 
 
 @pytest.mark.parametrize(("rows", "top_k"), [(1, 3), (5, 7), (8, 8)])

@@ -21,7 +21,7 @@ from tidegate.kernels.cuda.compiler import compile_cuda
 from tidegate.kernels.cuda.dispatch import CacheTables, SlotTable, dispatch, fetch
 from tidegate.kernels.cuda.handoff import Handoff
 from tidegate.kernels.cuda.kernels import CudaKernels
-from tidegate.kernels.cuda.matmul import GEMV_TILE, MAX_GRID_TILES, ResidentChoices, Tiles, gemm_tile
+from tidegate.kernels.cuda.matmul import GEMV_TILE, MAX_GRID_TILES, SMALL_GEMM_TILE, ResidentChoices, Tiles, gemm_tile
 from tidegate.kernels.layout import FfnLayout, KvLayout, KvType, StateLayout
 from tidegate.kernels.operands import BatchRows, Ffn, HeadNorms, KvLayer, Matrix, ResidualUpdate, Router
 from tidegate.kernels.quant.formats import Format
@@ -92,9 +92,9 @@ def launch_hybrid_layer(ops):
     ops.gate_rows(ops.activations(1, HIDDEN), ops.activations(1, HIDDEN), torch.empty(HIDDEN))
 
 
-def launch_experts(ops, *formats):
+def launch_experts(ops, *formats, tiles=None):
     layout, any_tensor = FfnLayout(HIDDEN, WIDTH, *formats), torch.empty(1)
-    for tokens in (GEMV_TILE, gemm_tile(ops.gpu, *formats)):
+    for tokens in tiles or (GEMV_TILE, gemm_tile(ops.gpu, *formats)):
         buffers = ops.routed_buffers(ops.activations(1, HIDDEN), layout, TOP_K, tokens)
         ops.routed_ffn(layout, Tiles(any_tensor, any_tensor, tokens), buffers)
 
@@ -109,6 +109,8 @@ def launch_everything(gpu):
         launch_attention(ops, kv_type, 32, None, head_dim=256)
     launch_hybrid_layer(ops)
     launch_experts(ops, *[Format.Q4_K] * 3)
+    if gpu.uses_wgmma:
+        launch_experts(ops, Format.Q4_K, Format.Q4_K, Format.Q6_K, tiles=[SMALL_GEMM_TILE])
     formats = [*Format] * 2
     for first in range(0, len(Format), 3):  # three to a network, since each kernel takes seconds
         launch_experts(ops, *formats[first : first + 3])

@@ -13,6 +13,7 @@ ROUTER_SPLITS = 8  # In a graph, the router's GEMM splits its columns into at mo
 GPU_COLUMN_STEP = 128  # On a GPU, every matrix has a multiple of this many columns.
 MAX_GEMV_ROWS = 32  # A GEMV kernel multiplies up to this many tokens in one pass over the weights.
 MAX_DENSE_GEMV_ROWS = 64  # For non-expert weights, the passes for this many are still quicker than CUDA's GEMM.
+MAX_GEMV_TOKENS_PER_EXPERT = 8  # With more on average, the GEMM is quicker than several GEMV tiles for each expert.
 MAX_GRAPH_ROWS = 512  # On a GPU, a step of up to this many rows runs as a captured graph.
 # A step of up to this many rows runs as a graph on any device, has logits for every row, and may verify drafts.
 MAX_DECODE_GRAPH_ROWS = 32

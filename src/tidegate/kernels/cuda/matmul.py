@@ -8,19 +8,25 @@ from torch import Tensor
 
 from tidegate.kernels.cuda.compiler import Constants
 from tidegate.kernels.cuda.device import Argument, CudaDevice
-from tidegate.kernels.layout import GPU_COLUMN_STEP, MAX_DENSE_GEMV_ROWS, MAX_GEMV_ROWS, FfnLayout
+from tidegate.kernels.layout import (
+    GPU_COLUMN_STEP,
+    MAX_DENSE_GEMV_ROWS,
+    MAX_GEMV_ROWS,
+    MAX_GEMV_TOKENS_PER_EXPERT,
+    MAX_GRAPH_ROWS,
+    FfnLayout,
+)
 from tidegate.kernels.operands import Matrix
 from tidegate.kernels.quant.formats import Format
 
-GEMV_TILE = 8
+GEMV_TILE, SMALL_GEMM_TILE, LARGE_GEMM_TILE = 8, 64, 128
 MAX_GEMV_IDS = 64  # The GEMV can search this many of the router's choices itself, with a bit for each.
-MAX_GEMV_TOKENS_PER_EXPERT = 8  # With more on average, the GEMM is quicker than several GEMV tiles for each expert.
 MANY_TILES = 32  # So many tiles fill the GPU several times over.
 SHORT_ROW_COLUMNS, LONG_ROW_COLUMNS = 1024, 4096  # An expert's width is short, and all of attention's heads are long.
 # A table has room for more tiles than most steps use, and starting a block for each of those would waste time. So
 # beyond this many, the GEMV's blocks take several tiles in turn.
 MAX_GRID_TILES = 160
-MAX_GEMV_WARPS, GEMM_WARPS = 12, 8
+MAX_GEMV_WARPS = 12
 MAX_GEMM_CHUNKS = 15  # With more chunks in a staged row, a thread block would need over 99 KB of shared memory.
 FLOATS = {Format.F32, Format.F16, Format.BF16}
 ALIGNED_ROWS = {*FLOATS, Format.Q4_K, Format.Q5_K}  # These allow 16-byte loads as they are stored.
@@ -72,7 +78,7 @@ class Tiles:
 
     table: Tensor  # [tiles, 2], int64: the weights' address, then first | count << 32
     assignments: Tensor  # int32
-    tokens: int  # A tile has at most this many: GEMV_TILE, or a `gemm_tile`.
+    tokens: int  # A tile has at most this many: GEMV_TILE, or one of the GEMM's two sizes.
 
 
 @dataclass(frozen=True)
@@ -85,17 +91,20 @@ class ResidentChoices:
 
 
 def gemm_tile(gpu: CudaDevice, *formats: Format) -> int:
-    """Returns the number of tokens in a GEMM tile.
+    """Returns the number of tokens in the GEMM tile of a long prompt.
 
     A larger tile dequantizes each weight less often, but needs Hopper, and more registers than some formats leave.
     """
-    return 128 if gpu.uses_wgmma and {*FLOATS, Format.Q8_0}.isdisjoint(formats) else 64
+    return LARGE_GEMM_TILE if gpu.uses_wgmma and {*FLOATS, Format.Q8_0}.isdisjoint(formats) else SMALL_GEMM_TILE
 
 
 def routed_tile(gpu: CudaDevice, layout: FfnLayout, rows: int, tokens_per_expert: float) -> int:
     """Returns the number of tokens in a tile of routed experts, which also chooses their kernel."""
     if rows <= MAX_GEMV_ROWS or tokens_per_expert <= MAX_GEMV_TOKENS_PER_EXPERT:
         return GEMV_TILE
+    # Steps without a graph all take the same tile, because the warm-up runs only one of them.
+    if rows <= MAX_GRAPH_ROWS and tokens_per_expert <= SMALL_GEMM_TILE / 2:
+        return SMALL_GEMM_TILE
     return gemm_tile(gpu, layout.gate, layout.up, layout.down)
 
 
@@ -200,8 +209,11 @@ def _gemm(gpu: CudaDevice, shape: MatmulShape, constants: Constants, tiles: int,
     if shape.columns % (2 * GPU_COLUMN_STEP) or min(top, bottom) == 0 or max(top, bottom) > MAX_GEMM_CHUNKS:
         top = bottom = 0
     stages = 2 if top else 3
-    constants = {**constants, "WARPS": GEMM_WARPS, "STAGES": stages, "TOP_CHUNKS": top, "BOTTOM_CHUNKS": bottom}
+    # A tile that could be larger leaves registers for three small thread blocks, which hide each other's waits.
+    warps, blocks_per_sm = (4, 3) if tokens < gemm_tile(gpu, *shape.formats) else (8, 1)
+    constants = {**constants, "WARPS": warps, "BLOCKS_PER_SM": blocks_per_sm, "STAGES": stages}
+    constants |= {"TOP_CHUNKS": top, "BOTTOM_CHUNKS": bottom}
     constants["FRAGMENT_STRIDE"] = 32  # MMA order rests on this.
-    grid = -(-shape.rows // (GEMM_WARPS * (16 if shape.bottom else 32))), tiles
-    shared = stages * tokens * GPU_COLUMN_STEP * 2 + GEMM_WARPS * 16 * (top + bottom) * 16
-    gpu.run_cuda("gemm", constants, grid, 32 * GEMM_WARPS, *inputs, out, shared=shared)
+    grid = -(-shape.rows // (warps * (16 if shape.bottom else 32))), tiles
+    shared = stages * tokens * GPU_COLUMN_STEP * 2 + warps * 16 * (top + bottom) * 16
+    gpu.run_cuda("gemm", constants, grid, 32 * warps, *inputs, out, shared=shared)

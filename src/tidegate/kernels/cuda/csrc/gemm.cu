@@ -1,6 +1,7 @@
 // This is the GEMM kernel, for prefill, where arithmetic is the bottleneck. Each warp dequantizes 32 weight rows in its
 // registers and multiplies them with the thread block's tokens on the tensor cores. The tokens pass through shared
-// memory one K step at a time, in a cp.async pipeline of STAGES stages.
+// memory one K step at a time, in a cp.async pipeline of STAGES stages. The compiler leaves enough registers for
+// BLOCKS_PER_SM thread blocks to share an SM.
 //
 // x must be in MMA order: within each K step, its pairs of columns are permuted to match the order in which the lanes
 // hold their weight fragments. A GATED matmul writes its result in that order too, ready for the down projection.
@@ -55,7 +56,8 @@ struct PrefetchedRows {
 template <int COUNT>
 TG_INLINE void multiply_panel(float (&sums)[2][COUNT / 8][4], const Weights& weights, int which,
                               const Four<u32>* panel) {
-  if constexpr (HAS_WGMMA && COUNT % 64 == 0) {
+  // With only 32 tokens, `wgmma` pays only if other thread blocks can run while this one waits for it.
+  if constexpr (HAS_WGMMA && (COUNT >= 64 || BLOCKS_PER_SM > 1)) {
 #pragma unroll
     for (int m = 0; m < 2; ++m)
       wgmma(sums[m], weights.top[m].fragment(which).pairs, weights.bottom[m].fragment(which).pairs, panel);
@@ -136,7 +138,7 @@ TG_INLINE void multiply(const BlockWork& work, const u16* x, const u32* sources,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemm(u64 weights, i64 tokens, const Tile* tiles, const int* assignments, const u16* x, u16* out) {
   pdl_wait();
   const BlockWork work(weights, tokens, tiles, assignments, blockIdx.y);

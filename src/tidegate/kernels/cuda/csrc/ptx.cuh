@@ -63,14 +63,24 @@ TG_INLINE void wgmma(float (&sums)[TILES][4], const u32 (&top)[8], const u32 (&b
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #define TG_TILE(i) "+f"(sums[n + i][0]), "+f"(sums[n + i][1]), "+f"(sums[n + i][2]), "+f"(sums[n + i][3])
 #pragma unroll
-  for (int k = 0; k < 8; k += 2)
+  for (int k = 0; k < 8; k += 2) {
 #pragma unroll
-    for (int n = 0; n < TILES; n += 8)
-      asm volatile(
-          "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-          "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
-          : TG_TILE(0), TG_TILE(1), TG_TILE(2), TG_TILE(3), TG_TILE(4), TG_TILE(5), TG_TILE(6), TG_TILE(7)
-          : "r"(top[k]), "r"(bottom[k]), "r"(top[k + 1]), "r"(bottom[k + 1]), "l"(descriptor + (64 * n + k)));
+    for (int n = 0; n < TILES; n += 8) {
+      if constexpr (TILES == 4) {
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,"
+            "%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
+            : TG_TILE(0), TG_TILE(1), TG_TILE(2), TG_TILE(3)
+            : "r"(top[k]), "r"(bottom[k]), "r"(top[k + 1]), "r"(bottom[k + 1]), "l"(descriptor + k));
+      } else {
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,"
+            "%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+            : TG_TILE(0), TG_TILE(1), TG_TILE(2), TG_TILE(3), TG_TILE(4), TG_TILE(5), TG_TILE(6), TG_TILE(7)
+            : "r"(top[k]), "r"(bottom[k]), "r"(top[k + 1]), "r"(bottom[k + 1]), "l"(descriptor + (64 * n + k)));
+      }
+    }
+  }
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int n = 0; n < TILES; ++n) asm volatile("" : TG_TILE(0));  // This keeps any sum from being read before the wait.
