@@ -68,6 +68,13 @@ def test_a_mistake_in_a_matmul_is_reported_at_every_start(self_tested, monkeypat
     assert report_of(self_tested)
 
 
+def test_a_mistake_in_the_experts_gemm_is_reported_although_the_steps_are_too_short_for_it(self_tested, monkeypatch):
+    # Only the GEMM reads its activations in this order.
+    monkeypatch.setattr("tidegate.kernels.cuda.kernels.to_mma_order", lambda x, out: x)
+    (line,) = report_of(self_tested)
+    assert line.startswith("  routed experts")
+
+
 @pytest.mark.parametrize(("wrong_scale", "factor"), [(0.5, 1), (None, float("nan"))])
 def test_a_mistake_in_attention_is_reported(self_tested, monkeypatch, wrong_scale, factor):
     attend = CudaKernels.rope_and_attend

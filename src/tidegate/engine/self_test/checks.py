@@ -13,7 +13,14 @@ from tidegate.checkpoint.stored import StoredFfn
 from tidegate.kernels.blockwise_reference import BLOCK_ROWS, BlockwiseReference, row_block
 from tidegate.kernels.delta_net import EMPTY, PREVIOUS, DeltaNetWeights, StateLayer
 from tidegate.kernels.device import Device
-from tidegate.kernels.layout import MAX_DECODE_GRAPH_ROWS, MAX_GEMV_ROWS, MAX_GRAPH_ROWS, PAGE_TOKENS, FfnLayout
+from tidegate.kernels.layout import (
+    MAX_DECODE_GRAPH_ROWS,
+    MAX_GEMV_ROWS,
+    MAX_GEMV_TOKENS_PER_EXPERT,
+    MAX_GRAPH_ROWS,
+    PAGE_TOKENS,
+    FfnLayout,
+)
 from tidegate.kernels.operands import (
     PREFILL_BLOCK_ROWS,
     BatchRows,
@@ -223,11 +230,15 @@ class KernelChecks:
         stored, top_k = model.layers[index].experts, model.config.top_k
         chosen = torch.full((top_k,), -1, dtype=torch.int32)  # a rank may hold fewer experts than a token takes
         chosen[: len(stored)] = torch.linspace(0, len(stored) - 1, min(top_k, len(stored))).round()
-        all_ids = torch.stack([chosen.roll(token) for token in range(self._max_tokens)])
-        all_x = self._normal(self._max_tokens, model.config.hidden)
+        # The more experts a model has, the longer a prompt must be for them to run on the GEMM kernel.
+        max_gemv_tokens = max(MAX_GEMV_TOKENS_PER_EXPERT * len(stored) // top_k, MAX_GEMV_ROWS)
+        gemm_tokens = min(max_gemv_tokens + 1, MAX_GRAPH_ROWS)
+        max_tokens = max(self._max_tokens, gemm_tokens)
+        all_ids = torch.stack([chosen.roll(token) for token in range(max_tokens)])
+        all_x = self._normal(max_tokens, model.config.hidden)
         expected = {id: self._reference.ffn(all_x, _read(stored[id])) for id in (0, int(chosen.max()))}
         self._experts.begin_step(StepRows())
-        for count in self._steps():
+        for count in self._steps(also=[gemm_tokens] if gemm_tokens > self._max_tokens else []):
             x, ids = self._on_gpu(all_x[:count]), self._on_gpu(all_ids[:count])
             outputs = self._experts.on_demand(index, x, ids).cpu()
             self._experts.check()
