@@ -1,5 +1,8 @@
 """The GPU splits a layer's misses between PCIe and the CPU, and follows both as their speeds change."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from tests.support.gpu_helpers import kernels_on
 from tidegate.kernels.cuda.dispatch import CACHE_STATE, EXPERT_LOCATION, NOTHING, CacheTables, SlotTable, dispatch
 from tidegate.kernels.cuda.matmul import GEMV_TILE
 from tidegate.moe.experts import StepRows
-from tidegate.moe.offload.cpu_split import CpuSplit, Rates
+from tidegate.moe.offload.cpu_split import CpuSplit, Rates, measure_rates
 from tidegate.moe.offload.gpu_cache import initial_state
 
 EXPERTS, EXPERT_BYTES, GB = 20, 50_000_000, 1e9
@@ -83,6 +86,21 @@ def test_a_busy_cpu_is_left_alone_and_drifts_back_to_its_first_rate(gpu):
         assert layer.share_after(3, pcie=40, cpu=0.2) == 0
         estimates.append(layer.tables.state.cpu().numpy().view(CACHE_STATE)["split"]["cpu"]["ns_per_byte"].item())
     assert estimates[1] < estimates[0]
+
+
+@pytest.mark.parametrize("stalled_copy", [0, 15, 29])
+def test_one_stall_at_start_up_does_not_lower_the_reading_of_pcie(monkeypatch, stalled_copy):
+    """The clock is simulated: an expert takes 1 ms to copy, and the CPU takes next to no time."""
+    gpu, library = Mock(), Mock()
+
+    def clock():
+        return 1e-3 * gpu.copy.call_count + 1e-9 * library.ffn.call_count + 0.02 * (gpu.copy.call_count > stalled_copy)
+
+    monkeypatch.setattr("tidegate.moe.offload.cpu_split.time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr("tidegate.moe.offload.cpu_split._measure_flops", lambda *_: 0)
+    layout = SimpleNamespace(nbytes=EXPERT_BYTES, hidden=8)
+    store = SimpleNamespace(layouts={0: layout}, host=np.arange(1, EXPERTS + 1)[None])
+    assert measure_rates(gpu, library, store, torch.empty(1)).pcie == pytest.approx(50 * GB, rel=1e-3)
 
 
 @pytest.mark.parametrize(("tflops", "expected"), [(660, [False, False, True]), (60, [False, True, True])])

@@ -15,7 +15,8 @@ from tidegate.kernels.cpu.library import CpuLibrary
 from tidegate.kernels.cuda.device import CudaDevice
 from tidegate.moe.offload.host_store import ExpertStore
 
-TRIAL_BYTES = 2**30  # The measurement of PCIe at start-up copies at most this much.
+TRIALS = 3  # The best trial of PCIe counts, since the first copies are slow, and one stall can spoil a trial.
+TRIAL_BYTES = 2**29  # Each trial copies at most this much.
 TRIAL_TOKENS = 16  # A prompt of a few hundred tokens gives the CPU about this many for each expert.
 PREFILL_EFFICIENCY = 0.45  # A whole prefill reaches about this fraction of the rate of a large BF16 matmul.
 EXPOSED_GPU_SHARE = 0.3  # Even with prefetching, this much of the GPU's time adds to that of on-demand misses.
@@ -79,18 +80,21 @@ def measure_rates(gpu: CudaDevice, library: CpuLibrary, store: ExpertStore, scra
         library.ffn(x, layout, addresses, rows, out[: 2 * tokens])
         return (time.perf_counter() - began) / 2
 
+    def pcie_and_cpu_rates() -> tuple[float, float]:
+        copied = host_addresses[: TRIAL_BYTES // layout.nbytes].tolist()
+        gpu.synchronize()
+        began = time.perf_counter()
+        for source in copied:
+            gpu.copy(scratch.data_ptr(), source, layout.nbytes)
+        done, beside_pcie = gpu.record_event(), [cpu_seconds(1)]
+        while not gpu.is_complete(done):
+            beside_pcie.append(cpu_seconds(1))
+        seconds = time.perf_counter() - began
+        return len(copied) * layout.nbytes / seconds, layout.nbytes / float(np.median(beside_pcie))
+
     with_one, with_many = (np.median([cpu_seconds(tokens) for _ in range(9)]) for tokens in (1, TRIAL_TOKENS))
-    copied = host_addresses[: TRIAL_BYTES // layout.nbytes].tolist()
-    gpu.synchronize()
-    began = time.perf_counter()
-    for source in copied:
-        gpu.copy(scratch.data_ptr(), source, layout.nbytes)
-    done, beside_pcie = gpu.record_event(), [cpu_seconds(1)]
-    while not gpu.is_complete(done):
-        beside_pcie.append(cpu_seconds(1))
-    pcie = len(copied) * layout.nbytes / (time.perf_counter() - began)
     token_cost = max(float(with_many / with_one) - 1, 0) / (TRIAL_TOKENS - 1)
-    cpu = layout.nbytes / float(np.median(beside_pcie))
+    pcie, cpu = max(pcie_and_cpu_rates() for _ in range(TRIALS))
     return Rates(pcie, cpu, token_cost, _measure_flops(gpu, scratch, layout.hidden))
 
 
