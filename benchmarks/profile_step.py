@@ -2,7 +2,7 @@
 
     python benchmarks/profile_step.py MODEL [--expert-cache-percent 42] [--streams 1 8] [--prompts 512 8192]
 
-Kernels overlap, so each is charged the time from the end of whichever ended before it to its own end.
+Kernels overlap, so each moment is charged to the running kernel that ends first.
 """
 
 import argparse
@@ -10,11 +10,12 @@ import itertools
 import json
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from tidegate.engine.engine import Engine
@@ -25,6 +26,7 @@ from tidegate.kernels.cuda.device import CudaDevice
 from tidegate.planning.roofline import kv_bytes_read
 
 STEPS_PROFILED = 8
+TICKS_PER_US = 20
 numbers = itertools.count(1)
 bytes_read: dict[str, list[int]] = defaultdict(list)  # the bytes of each `gemv` launch, by its label
 
@@ -65,6 +67,16 @@ def await_tokens(engine: Engine, count: int) -> float:
     return time.perf_counter() - began
 
 
+def charged_microseconds(runs: list[tuple[str, float, float]]) -> dict[str, float]:
+    """Takes each launch's name, start and end. Returns the time of each name, and that in which nothing ran."""
+    names, first = ["(idle)", *dict.fromkeys(name for name, _, _ in runs)], min(start for _, start, _ in runs)
+    ticks = [(round((end - first) * TICKS_PER_US), round((start - first) * TICKS_PER_US), n) for n, start, end in runs]
+    owners = np.zeros(max(ticks)[0], np.int16)
+    for end, start, name in sorted(ticks, reverse=True):
+        owners[start:end] = names.index(name)
+    return dict(zip(names, np.bincount(owners, minlength=len(names)) / TICKS_PER_US, strict=True))
+
+
 def print_kernels(work: Callable[[], object], steps: int, bounds: dict[str, float]) -> None:
     """`bounds` gives seconds a call for `gemv`, whose shapes differ, and seconds a step for the others."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -73,19 +85,14 @@ def print_kernels(work: Callable[[], object], steps: int, bounds: dict[str, floa
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         profile.export_chrome_trace(file.name)
         events = json.loads(Path(file.name).read_text())["traceEvents"]
-    kernels = sorted((event for event in events if event.get("cat") == "kernel"), key=lambda e: e["ts"] + e["dur"])
-    charged, clock = defaultdict(list), kernels[0]["ts"]
-    for kernel in kernels:
-        if kernel["ts"] > clock:
-            charged["(idle)"].append(kernel["ts"] - clock)
-        name = label(kernel["name"], kernel["args"]["grid"], kernel["args"]["block"][0])
-        charged[name].append(kernel["ts"] + kernel["dur"] - max(clock, kernel["ts"]))
-        clock = kernel["ts"] + kernel["dur"]
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    runs = [(label(k["name"], k["args"]["grid"], k["args"]["block"][0]), k["ts"], k["ts"] + k["dur"]) for k in kernels]
+    launches = Counter(name for name, _, _ in runs)
     print(f"  {'kernel':60} {'calls':>6} {'us a step':>10} {'bound':>10}")
-    for name, times in sorted(charged.items(), key=lambda item: -sum(item[1]))[:20]:
-        calls = len(times) / steps
+    for name, microseconds in sorted(charged_microseconds(runs).items(), key=lambda item: -item[1])[:20]:
+        calls = launches[name] / steps
         bound = f"{1e6 * bounds[name] * (calls if name.startswith('gemv') else 1):10.0f}" if name in bounds else ""
-        print(f"  {name:60} {calls:6.0f} {sum(times) / steps:10.0f} {bound}")
+        print(f"  {name:60} {calls:6.0f} {microseconds / steps:10.0f} {bound}")
 
 
 def decode_bounds(engine: Engine, depth: int, streams: int, bandwidth: float) -> dict[str, float]:
